@@ -1,0 +1,83 @@
+// softmax(scale * Q K^T + mask) V with dropout on the weights, on padded or packed sequences.
+#pragma once
+
+#include "common/causal.h"
+#include "common/dropout_bits.h"
+#include "common/rows.h"
+
+namespace tx {
+
+// A (batch, head, position, channel) tensor. Packed tensors have a batch stride of 0.
+struct Heads {
+  char* data;  // null for an absent operand
+  Dtype dtype;
+  int64_t batch_stride, head_stride, position_stride, step;
+
+  TX_SHARED explicit operator bool() const { return data != nullptr; }
+
+  TX_SHARED Row row(int64_t batch, int64_t head, int64_t position) const {
+    const int64_t offset = batch * batch_stride + head * head_stride + position * position_stride;
+    return {data + offset * size_of(dtype), step, dtype};
+  }
+};
+
+// One sequence. Positions [start, start + length) are real, and the padding that follows them, up
+// to start + slots, is never read and is written as 0.
+struct Span {
+  int64_t start, length, slots;
+};
+
+struct Sequences {
+  const int64_t* lengths;  // (batch,) or null
+  const int64_t* offsets;  // (batch + 1,) or null
+  int64_t batch;
+  int64_t positions;   // size of the position axis
+  int64_t max_length;  // no sequence is longer
+
+  // Stays in bounds whatever lengths and offsets hold.
+  TX_SHARED Span operator[](int64_t index) const {
+    if (!offsets) return {0, lengths ? clamp(lengths[index], 0, positions) : positions, positions};
+    const int64_t start = clamp(offsets[index], 0, positions);
+    const int64_t stored = clamp(offsets[index + 1], start, positions) - start;
+    return {start, clamp(stored, 0, max_length), index + 1 == batch ? positions - start : stored};
+  }
+
+  TX_SHARED bool is_valid(int64_t index) const {
+    const Span span = (*this)[index];
+    if (!offsets) return !lengths || span.length == lengths[index];
+    return offsets[0] == 0 && span.start == offsets[index] &&
+           span.start + span.length == offsets[index + 1];
+  }
+};
+
+struct AttentionParams {
+  int64_t batch, heads, key_heads, head_dim, value_dim;
+  Sequences queries, keys;
+  Heads query, key, value;
+  Heads mask;  // its channels are the keys; bool (true keeps) or added to the scores
+  Heads output;
+  // Two accumulator-typed channels: the largest score, and 1 / sum(exp(score - largest)), both 0
+  // for a query that sees no key. One log-sum-exp would lose the sum beside a bias such as -1e9.
+  Heads stats;
+  double scale;
+  Causal causal;
+  DropoutRule dropout;
+
+  TX_SHARED int64_t group() const { return heads / key_heads; }
+
+  TX_SHARED RowKey dropout_key(int64_t batch_index, int64_t head, int64_t query_index) const {
+    return dropout.key((uint64_t(batch_index * heads + head) << 32) + query_index);
+  }
+};
+
+struct AttentionGradients {
+  Heads output, query, key, value;
+  // Absent, or zeroed, accumulator-typed and shaped like the mask, with a step of 1 or 0.
+  Heads mask;
+  int64_t mask_elements;
+};
+
+void attention_forward(const AttentionParams& params);
+void attention_backward(const AttentionParams& params, const AttentionGradients& grads);
+
+}  // namespace tx

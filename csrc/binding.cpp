@@ -1,0 +1,189 @@
+#include "binding.h"
+
+#include <torch/csrc/stable/ops.h>
+
+#include <cmath>
+
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+namespace tx {
+namespace {
+
+using torch::headeronly::ScalarType;
+
+// In the order of Dtype.
+constexpr ScalarType kScalarTypes[] = {ScalarType::Float, ScalarType::Double, ScalarType::BFloat16,
+                                       ScalarType::Half, ScalarType::Bool};
+
+std::optional<Dtype> find_dtype(const Tensor& tensor) {
+  const ScalarType type = tensor.scalar_type();
+  for (size_t i = 0; i < std::size(kScalarTypes); ++i) {
+    if (kScalarTypes[i] == type) return Dtype(i);
+  }
+  return std::nullopt;
+}
+
+const char* name_of(ScalarType type) {
+  switch (type) {
+    case ScalarType::Float:
+      return "float32";
+    case ScalarType::Double:
+      return "float64";
+    case ScalarType::BFloat16:
+      return "bfloat16";
+    case ScalarType::Half:
+      return "float16";
+    case ScalarType::Bool:
+      return "bool";
+    case ScalarType::Int:
+      return "int32";
+    case ScalarType::Long:
+      return "int64";
+    default:
+      return torch::headeronly::toString(type);
+  }
+}
+
+// Faulting a fresh output in 4 KB at a time can cost more than the kernel that fills it.
+void prefer_huge_pages([[maybe_unused]] char* data, [[maybe_unused]] int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t begin = (uintptr_t(data) + kHugePage - 1) & -kHugePage;
+  const uintptr_t end = (uintptr_t(data) + bytes) & -kHugePage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+}  // namespace
+
+std::ostream& operator<<(std::ostream& stream, ShapeOf shape) {
+  stream << '(';
+  for (size_t i = 0; i < shape.sizes.size(); ++i) stream << (i ? ", " : "") << shape.sizes[i];
+  return stream << (shape.sizes.size() == 1 ? ",)" : ")");
+}
+
+std::ostream& operator<<(std::ostream& stream, TypeOf type) {
+  return stream << name_of(type.tensor.scalar_type());
+}
+
+Dtype dtype_of(const Tensor& tensor) { return find_dtype(tensor).value(); }
+
+char* data_of(const Tensor& tensor) {
+  return static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()));
+}
+
+int64_t broadcast_stride(const Tensor& tensor, int64_t axis) {
+  axis += tensor.dim();
+  return axis < 0 || tensor.size(axis) == 1 ? 0 : tensor.stride(axis);
+}
+
+Call::Call(const char* op, const Tensor& first) : op_(op), device_index_(first.get_device_index()) {
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(first.get(), &device_type_));
+}
+
+void Call::require_device(const char* name, const Tensor& tensor) const {
+  int32_t type;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &type));
+  require(type == device_type_ && (on_host() || tensor.get_device_index() == device_index_),
+          "needs all tensors on one device, but ", name, " is on another than the first");
+}
+
+Dtype Call::floating(const char* name, const Tensor& tensor) const {
+  require_device(name, tensor);
+  const auto dtype = find_dtype(tensor);
+  require(dtype && dtype != Dtype::Bool, name,
+          " must be float32, float64, bfloat16 or float16, got ", TypeOf{tensor});
+  return *dtype;
+}
+
+Dtype Call::mask(const Tensor& mask, Sizes scores) const {
+  require_device("the mask", mask);
+  const auto dtype = find_dtype(mask);
+  require(dtype.has_value(), "the mask must be bool or floating point, got ", TypeOf{mask});
+  const Sizes sizes = mask.sizes();
+  bool broadcasts = sizes.size() <= scores.size();
+  for (size_t i = 1; broadcasts && i <= sizes.size(); ++i) {
+    const int64_t size = sizes[sizes.size() - i];
+    broadcasts = size == 1 || size == scores[scores.size() - i];
+  }
+  require(broadcasts, "the mask must broadcast to the scores' shape ", ShapeOf{scores}, ", got ",
+          shape(mask));
+  return *dtype;
+}
+
+void Call::require_like(const char* name, const Tensor& tensor, Sizes sizes, Dtype dtype) const {
+  require_device(name, tensor);
+  require(find_dtype(tensor) == dtype, name, " must be ", name_of(kScalarTypes[int(dtype)]),
+          ", got ", TypeOf{tensor});
+  require(tensor.sizes().equals(sizes), name, " must have shape ", ShapeOf{sizes}, ", got ",
+          shape(tensor));
+}
+
+const int64_t* Call::integers(const char* name, const Tensor& tensor, Sizes sizes) {
+  require_device(name, tensor);
+  require(tensor.scalar_type() == ScalarType::Long, name, " must be int64, got ", TypeOf{tensor});
+  require(tensor.sizes().equals(sizes), name, " must have shape ", ShapeOf{sizes}, ", got ",
+          shape(tensor));
+  return reinterpret_cast<const int64_t*>(contiguous(tensor));
+}
+
+DropoutRule Call::dropout(const OptionalTensor& seed, double p) {
+  require(p >= 0 && p <= 1, "the dropout probability must be between 0 and 1, got ", p);
+  if (p == 0) return {nullptr, 0, 1};
+  require(seed.has_value(), "dropout needs a seed, got None");
+  return {integers("seed", *seed, {}), int32_t(std::floor(p * 65536 + 0.5)),
+          p < 1 ? 1 / (1 - p) : 0};
+}
+
+Tensor Call::empty(Sizes sizes, Dtype dtype, Sizes strides) const {
+  std::vector<int64_t> dense(sizes.size());
+  uint64_t stride = 1;
+  for (size_t i = sizes.size(); i-- > 0; stride *= std::max<int64_t>(sizes[i], 1))
+    dense[i] = stride;
+  const auto type =
+      torch::stable::detail::to<int32_t>(torch::stable::detail::from(kScalarTypes[int(dtype)]));
+  AtenTensorHandle handle;
+  const AOTITorchError status = aoti_torch_empty_strided(
+      sizes.size(), sizes.data(), strides.empty() ? dense.data() : strides.data(), type,
+      device_type_, device_index_, &handle);
+  require(status == AOTI_TORCH_SUCCESS, "out of memory for a tensor of shape ", ShapeOf{sizes});
+  Tensor tensor(handle);
+  if (on_host()) prefer_huge_pages(data_of(tensor), tensor.numel() * size_of(dtype));
+  return tensor;
+}
+
+Tensor Call::zeros(Sizes sizes, Dtype dtype) const {
+  return torch::stable::fill_(empty(sizes, dtype), 0);
+}
+
+Rows Call::rows(const OptionalTensor& tensor, Sizes sizes) const {
+  Rows rows{};
+  if (!tensor) return rows;
+  rows.data = data_of(*tensor);
+  rows.dtype = dtype_of(*tensor);
+  const int64_t rank = sizes.size();
+  rows.step = rank == 0 || sizes[rank - 1] == 1 ? 1 : broadcast_stride(*tensor, -1);
+  for (int64_t axis = -2; axis >= -rank; --axis) {
+    const int64_t size = sizes[rank + axis], stride = broadcast_stride(*tensor, axis);
+    const int last = rows.axes - 1;
+    if (size == 1) continue;
+    if (last >= 0 && stride == rows.sizes[last] * rows.strides[last]) {
+      rows.sizes[last] *= size;
+      continue;
+    }
+    require(rows.axes < Rows::kMaxAxes, "takes at most ", Rows::kMaxAxes,
+            " leading axes that cannot be merged in memory, got more in shape ", shape(*tensor));
+    rows.sizes[rows.axes] = size;
+    rows.strides[rows.axes++] = stride;
+  }
+  return rows;
+}
+
+char* Call::contiguous(const Tensor& tensor) {
+  if (tensor.is_contiguous()) return data_of(tensor);
+  return data_of(temporaries_.emplace_back(torch::stable::contiguous(tensor)));
+}
+
+}  // namespace tx

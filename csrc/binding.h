@@ -1,0 +1,86 @@
+// What every op's binding needs from torch: checks, allocation and views, on the stable ABI alone.
+#pragma once
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <optional>
+#include <sstream>
+#include <stdexcept>
+#include <vector>
+
+#include "common/dropout_bits.h"
+#include "common/rows.h"
+
+namespace tx {
+
+using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
+
+// Wrappers that print in error messages, and cost nothing until then.
+struct ShapeOf {
+  Sizes sizes;
+};
+struct TypeOf {
+  const Tensor& tensor;
+};
+std::ostream& operator<<(std::ostream& stream, ShapeOf shape);
+std::ostream& operator<<(std::ostream& stream, TypeOf type);
+inline ShapeOf shape(const Tensor& tensor) { return {tensor.sizes()}; }
+
+// One call of an op. Its errors name the op, and its tensors are on the device of the first one.
+class Call {
+ public:
+  Call(const char* op, const Tensor& first);
+
+  template <class... Parts>
+  void require(bool holds, const Parts&... message) const {
+    if (holds) [[likely]]
+      return;
+    std::ostringstream stream;
+    ((stream << op_ << ": ") << ... << message);
+    throw std::runtime_error(stream.str());
+  }
+
+  // Each of these checks the tensor's device too.
+  Dtype floating(const char* name, const Tensor& tensor) const;
+  Dtype mask(const Tensor& mask, Sizes scores) const;
+  void require_like(const char* name, const Tensor& tensor, Sizes sizes, Dtype dtype) const;
+  const int64_t* integers(const char* name, const Tensor& tensor, Sizes sizes);
+  DropoutRule dropout(const OptionalTensor& seed, double p);
+
+  // Contiguous unless strides are given.
+  Tensor empty(Sizes sizes, Dtype dtype, Sizes strides = {}) const;
+  Tensor zeros(Sizes sizes, Dtype dtype) const;
+
+  // The tensor broadcast to `sizes`, or an absent operand.
+  Rows rows(const OptionalTensor& tensor, Sizes sizes) const;
+
+  // The tensor's elements in order: its own memory, or a copy that lives as long as this call.
+  char* contiguous(const Tensor& tensor);
+
+  bool on_host() const { return device_type_ == aoti_torch_device_type_cpu(); }
+
+ private:
+  void require_device(const char* name, const Tensor& tensor) const;
+
+  const char* op_;
+  int32_t device_type_, device_index_;
+  std::vector<Tensor> temporaries_;
+};
+
+// For tensors that have passed a check.
+Dtype dtype_of(const Tensor& tensor);
+char* data_of(const Tensor& tensor);
+
+// The stride of an axis, counted from the end (-1 is the last), or 0 where the tensor broadcasts.
+int64_t broadcast_stride(const Tensor& tensor, int64_t axis);
+
+}  // namespace tx
+
+#define TX_REGISTER(name, signature)                                                   \
+  STABLE_TORCH_LIBRARY_FRAGMENT(torchx_ops, library) { library.def(#name signature); } \
+  STABLE_TORCH_LIBRARY_IMPL(torchx_ops, CPU, library) {                                \
+    library.impl(#name, TORCH_BOX(&tx::binding::name));                                \
+  }

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "common/base.h"
+
+namespace tx {
+
+enum class Causal : int { None, TopLeft, BottomRight };
+
+// A query may see keys [0, key_limit).
+TX_SHARED int64_t key_limit(Causal causal, int64_t query, int64_t queries, int64_t keys) {
+  if (causal == Causal::None) return keys;
+  return clamp(query + 1 + (causal == Causal::BottomRight ? keys - queries : 0), 0, keys);
+}
+
+}  // namespace tx

@@ -1,0 +1,179 @@
+// Attention's forward pass. A task packs the keys and values that its rows can see, once, and takes
+// its rows a block at a time through tiles of keys: scores, online softmax, weighted values. Only
+// one tile of scores exists at a time. A task of very few rows (decoding) reads keys in place.
+#include <atomic>
+
+#include "cpu/attention_block.h"
+#include "cpu/dropout_row.h"
+
+namespace tx::cpu {
+namespace {
+
+// Up to this many rows, packing the keys would cost more than it saves.
+constexpr int64_t kFewRows = 4;
+
+template <class T>
+class Forward {
+ public:
+  Forward(const AttentionParams& params, const AttentionPlan& plan)
+      : p_(params),
+        packs_(plan.max_rows > kFewRows),
+        block_(params, plan),
+        queries_(plan.max_rows, p_.head_dim),
+        staged_keys_(kPanel<T>, std::max(p_.head_dim, p_.value_dim)),
+        keys_(packs_ ? plan.max_keys : 0, p_.head_dim),
+        key_rows_(kPanel<T>, p_.head_dim),
+        values_(packs_ ? round_up(plan.max_keys, kPanel<T>) : 0, p_.value_dim),
+        scores_(plan.max_rows, std::min(plan.max_keys, kTileKeys)),
+        outputs_(plan.max_rows, p_.value_dim),
+        dropout_(p_.dropout, kTileKeys) {}
+
+  void run(const AttentionTask& task) {
+    block_.for_each(task, [&] { run_block(); });
+    if (task.piece > 0) return;
+    const Span span = p_.queries[task.batch];
+    const int64_t group = p_.group(), first_head = task.key_head * group;
+    zero_padding(p_.output, p_.value_dim, task.batch, first_head, group, span);
+    zero_padding(p_.stats, 2, task.batch, first_head, group, span);
+  }
+
+ private:
+  void run_block() {
+    const int64_t rows = block_.size();
+    for (int64_t row = 0; row < rows; ++row) {
+      queries_.fill(row, block_.query_row(p_.query, row), p_.scale);
+      largest_[row] = -kInfinity<T>;
+      sums_[row] = 0;
+    }
+    outputs_.clear(0, rows);
+    if (packs_) {
+      block_.for_each_tile([&](int64_t first) { pack(first); },
+                           [&](const KeyTile& tile) { run_packed(tile); });
+    } else {
+      block_.for_each_tile([](int64_t) {}, [&](const KeyTile& tile) { run_in_place(tile); });
+    }
+    for (int64_t row = 0; row < rows; ++row) {
+      const T inverse_sum = inverse_or_zero(sums_[row]);
+      // Another row's infinite value, times this row's zero weights, has left NaN here.
+      if (inverse_sum == 0) outputs_.clear(row, 1);
+      write_scaled(block_.query_row(p_.output, row), p_.value_dim, outputs_[row], inverse_sum);
+      T* stats = reinterpret_cast<T*>(block_.query_row(p_.stats, row).data);
+      stats[0] = softmax_shift(largest_[row]);
+      stats[1] = inverse_sum;
+    }
+  }
+
+  void pack(int64_t first) {
+    key_rows_.fill_panel(0, block_, p_.key, first);
+    keys_.fill_panel(first, key_rows_, 0);
+    values_.fill_panel(first, block_, p_.value, first);
+  }
+
+  void run_packed(const KeyTile& tile) {
+    const int64_t rows = block_.size();
+    gemm(rows, tile.size, p_.head_dim, queries_.left(), keys_.right(tile.begin),
+         scores_.result(Update::Assign));
+    for (int64_t row = 0; row < rows; ++row) to_weights(row, tile);
+    gemm(rows, p_.value_dim, tile.size, scores_.left(), values_.right(tile.begin),
+         outputs_.result(Update::Add));
+  }
+
+  void run_in_place(const KeyTile& tile) {
+    const int64_t rows = block_.size();
+    for (int64_t first = 0; first < tile.size; first += kLanes<T>) {
+      const T* keys[kLanes<T>];
+      read_keys(p_.key, p_.head_dim, tile.begin + first, keys);
+      for (int64_t row = 0; row < rows; ++row) {
+        Vec<T> products[kLanes<T>] = {};
+        for_each_vector<T>(p_.head_dim, [&](int64_t i, auto extent) {
+          const Vec<T> query = load(queries_[row] + i);
+#pragma GCC unroll 16
+          for (int k = 0; k < kLanes<T>; ++k) products[k] += query * load(keys[k] + i, extent);
+        });
+        transpose(products);
+#pragma GCC unroll 16
+        for (int k = 1; k < kLanes<T>; ++k) products[0] += products[k];
+        store(scores_[row] + first, products[0]);
+      }
+    }
+    for (int64_t row = 0; row < rows; ++row) to_weights(row, tile);
+    for (int64_t first = 0; first < tile.size; first += kLanes<T>) {
+      const T* values[kLanes<T>];
+      read_keys(p_.value, p_.value_dim, tile.begin + first, values);
+      for (int64_t row = 0; row < rows; ++row) {
+        const Vec<T> weights = load(scores_[row] + first);
+        T* output = outputs_[row];
+        for_each_vector<T>(p_.value_dim, [&](int64_t i, auto extent) {
+          Vec<T> sum{};
+#pragma GCC unroll 16
+          for (int k = 0; k < kLanes<T>; ++k) sum += weights[k] * load(values[k] + i, extent);
+          store(output + i, load(output + i) + sum);
+        });
+      }
+    }
+  }
+
+  TX_INLINE void read_keys(const Heads& tensor, int64_t dim, int64_t first,
+                           const T* (&rows)[kLanes<T>]) {
+    for (int k = 0; k < kLanes<T>; ++k) {
+      if (block_.seen(first + k)) {
+        rows[k] = read(block_.key_row(tensor, first + k), dim, staged_keys_[k]);
+      } else {
+        staged_keys_.clear(k, 1);
+        rows[k] = staged_keys_[k];
+      }
+    }
+  }
+
+  // Turns a row of scores into unnormalised weights, and rescales what earlier tiles summed.
+  TX_INLINE void to_weights(int64_t row, const KeyTile& tile) {
+    T* scores = scores_[row];
+    const int64_t size = tile.size_for(block_[row]);
+    block_.apply_mask(row, tile, size, scores);
+    const T before = largest_[row];
+    largest_[row] =
+        max(before, max_over<T>(size, [&](int64_t i, auto) { return load(scores + i); }));
+    const T shift = softmax_shift(largest_[row]);
+    if (largest_[row] > before && sums_[row] != 0) {
+      const T correction = exp_nonpositive(splat(before - shift))[0];
+      sums_[row] *= correction;
+      scale_row(outputs_[row], round_up(p_.value_dim, kLanes<T>), correction, outputs_[row]);
+    }
+    sums_[row] +=
+        dropout_.with_factors(block_[row].dropout_key, tile.begin, size, [&](auto factors) {
+          return sum_over<T>(size, [&](int64_t i, auto extent) {
+            const Vec<T> weights =
+                fill_missing(exp_nonpositive(load(scores + i) - shift), extent, 0);
+            store(scores + i, weights * factors(i));
+            return weights;
+          });
+        });
+    for (int64_t i = round_up(size, kLanes<T>); i < tile.size; i += kLanes<T>)
+      store(scores + i, Vec<T>{});
+  }
+
+  const AttentionParams& p_;
+  const bool packs_;
+  QueryBlock<T> block_;
+  Matrix<T> queries_, staged_keys_;
+  TransposedKeys<T> keys_;
+  Matrix<T> key_rows_, values_, scores_, outputs_;
+  DropoutRow<T> dropout_;
+  T largest_[kBlockRows], sums_[kBlockRows];
+};
+
+}  // namespace
+}  // namespace tx::cpu
+
+void tx::attention_forward(const AttentionParams& p) {
+  using namespace cpu;
+  const AttentionPlan plan = plan_attention(p);
+  std::atomic<size_t> next = 0;
+  with_compute_type(p.query.dtype, [&]<class T>(T) {
+    run_workers(plan.threads, [&](int64_t) {
+      [[maybe_unused]] const FlushDenormals flush;
+      Forward<T> forward(p, plan);
+      for (size_t task; (task = next++) < plan.tasks.size();) forward.run(plan.tasks[task]);
+    });
+  });
+}

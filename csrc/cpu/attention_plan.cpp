@@ -1,0 +1,107 @@
+#include "cpu/attention_plan.h"
+
+#include <algorithm>
+#include <numeric>
+#include <tuple>
+
+#include "threads.h"
+
+namespace tx::cpu {
+namespace {
+
+constexpr double kGrain = 1 << 17;     // multiply-adds worth waking a thread for
+constexpr double kTasksPerThread = 4;  // enough to even out, few enough to pack keys rarely
+
+struct Sequence {
+  int64_t batch, rows;
+  double cost;  // of one key head
+};
+
+// Multiply-adds, counting what a row or a key costs to load as a few more of the other.
+double block_cost(const AttentionParams& p, int64_t batch, int64_t begin, int64_t end) {
+  const int64_t last = (end - 1) / p.group();
+  const int64_t keys = key_limit(p.causal, last, p.queries[batch].length, p.keys[batch].length);
+  return (end - begin + 8.0) * (keys + 16.0) * (p.head_dim + p.value_dim + 16.0);
+}
+
+template <class Body>
+void for_each_block(int64_t rows, Body body) {
+  for (int64_t begin = 0; begin < rows; begin += kBlockRows) {
+    body(begin, std::min(begin + kBlockRows, rows));
+  }
+}
+
+// Cuts a key head's rows at block boundaries into at least one piece of about `target` or less.
+std::vector<AttentionTask> cut(const AttentionParams& p, const Sequence& sequence, double target) {
+  const double share = sequence.cost / (int64_t(sequence.cost / target) + 1);
+  std::vector<AttentionTask> pieces{{sequence.batch, 0, 0, 0, 0, 0, 0}};
+  double done = 0;
+  for_each_block(sequence.rows, [&](int64_t begin, int64_t end) {
+    const double cost = block_cost(p, sequence.batch, begin, end);
+    if (begin > 0 && done + cost / 2 > share * pieces.size()) {
+      pieces.push_back({sequence.batch, 0, begin, begin, int64_t(pieces.size()), 0, 0});
+    }
+    pieces.back().end = end;
+    pieces.back().cost += cost;
+    done += cost;
+  });
+  for (AttentionTask& piece : pieces) piece.pieces = pieces.size();
+  return pieces;
+}
+
+}  // namespace
+
+AttentionPlan plan_attention(const AttentionParams& p) {
+  AttentionPlan plan{};
+  std::vector<Sequence> sequences(p.batch);
+  double total = 0;
+  for (int64_t batch = 0; batch < p.batch; ++batch) {
+    Sequence& sequence = sequences[batch] = {batch, p.queries[batch].length * p.group(), 1};
+    for_each_block(sequence.rows, [&](int64_t begin, int64_t end) {
+      sequence.cost += block_cost(p, batch, begin, end);
+    });
+    total += sequence.cost * p.key_heads;
+    plan.max_rows = std::max(plan.max_rows, std::min(sequence.rows, kBlockRows));
+    plan.max_keys = std::max(plan.max_keys, p.keys[batch].length);
+  }
+  plan.threads = threads_for(total, kGrain);
+  const double target =
+      plan.threads == 1 ? 2 * total : 1.01 * total / (plan.threads * kTasksPerThread);
+  std::ranges::stable_sort(sequences, std::greater(), &Sequence::cost);
+  plan.tasks.reserve(p.batch * p.key_heads);
+  for (const Sequence& sequence : sequences) {
+    const std::vector<AttentionTask> pieces = cut(p, sequence, target);
+    for (int64_t key_head = 0; key_head < p.key_heads; ++key_head) {
+      for (const AttentionTask& piece : pieces) plan.tasks.emplace_back(piece).key_head = key_head;
+    }
+  }
+  plan.threads = std::min<int64_t>(plan.threads, plan.tasks.size());
+  return plan;
+}
+
+TaskChains chain_tasks(const AttentionPlan& plan, const Heads& grad_mask, int64_t batch) {
+  TaskChains result{std::vector<size_t>(plan.tasks.size()), {}, 1};
+  auto& [order, chains, copies] = result;
+  std::iota(order.begin(), order.end(), 0);
+  // The heads of one sequence are cut alike, so its pieces add to different rows.
+  const bool own_rows = grad_mask.position_stride && (grad_mask.batch_stride || batch == 1);
+  const auto slice = [&](size_t index) {
+    const AttentionTask& task = plan.tasks[index];
+    return std::tuple(grad_mask.batch_stride ? task.batch : 0,
+                      grad_mask.head_stride ? task.key_head : 0, own_rows ? task.piece : 0);
+  };
+  if (grad_mask) std::ranges::stable_sort(order, {}, slice);
+  for (size_t i = 0; i < order.size(); ++i) {
+    if (!grad_mask || i == 0 || slice(order[i]) != slice(order[i - 1])) chains.push_back({i, i, 0});
+    ++chains.back().end;
+  }
+  const size_t slices = chains.size();
+  copies = ceil_div(plan.threads, slices);
+  for (int64_t copy = 1; copy < copies; ++copy) {
+    for (size_t i = 0; i < slices; ++i)
+      chains.push_back({chains[i].begin + copy, chains[i].end, copy});
+  }
+  return result;
+}
+
+}  // namespace tx::cpu

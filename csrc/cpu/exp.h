@@ -1,0 +1,53 @@
+#pragma once
+
+#include <array>
+
+#include "cpu/simd.h"
+
+namespace tx::cpu {
+
+template <class T>
+struct ExpConstants;
+
+template <>
+struct ExpConstants<float> {
+  static constexpr float kLowest = -88, kLn2High = 0.693359375f, kLn2Low = -2.12194440e-4f;
+  // The minimax fit on |r| <= ln(2) / 2 with exp(0) = 1; relative error 9e-8.
+  static constexpr std::array<float, 6> kSeries = {1.0f,         0.999999707f,  0.499991495f,
+                                                   0.166676362f, 0.0418979293f, 0.00829031463f};
+};
+
+template <>
+struct ExpConstants<double> {
+  static constexpr double kLowest = -709, kLn2High = 0.693145751953125,
+                          kLn2Low = 1.42860682030941723212e-6;
+  static constexpr auto kSeries = [] {
+    std::array<double, 14> taylor{1};
+    for (int i = 1; i < 14; ++i) taylor[i] = taylor[i - 1] / i;
+    return taylor;
+  }();
+};
+
+// exp(x) for x <= 0, as 2^n exp(r). NaN stays NaN. At kLowest the exponent field of 2^n is 0, so
+// -infinity gives exactly 0.
+template <class V>
+TX_INLINE V exp_nonpositive(V x) {
+  using T = Scalar<V>;
+  using Constants = ExpConstants<T>;
+  using Bits = Vec<std::make_unsigned_t<IntFor<T>>>;
+  constexpr int kMantissa = std::numeric_limits<T>::digits - 1;
+  // Adding this rounds to an integer, and leaves it, with the exponent's bias, in the low bits.
+  constexpr T kRounder =
+      T(int64_t{3} << (kMantissa - 1)) + std::numeric_limits<T>::max_exponent - 1;
+  x = max(splat(Constants::kLowest), x);
+  const V shifted = x * T(1.4426950408889634) + kRounder;
+  const V n = shifted - kRounder;
+  const V r = x - n * Constants::kLn2High - n * Constants::kLn2Low;
+  V series = splat(Constants::kSeries.back());
+#pragma GCC unroll 16
+  for (int i = Constants::kSeries.size() - 2; i >= 0; --i)
+    series = series * r + Constants::kSeries[i];
+  return series * (V)((Bits)shifted << kMantissa);
+}
+
+}  // namespace tx::cpu

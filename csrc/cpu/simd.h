@@ -1,0 +1,251 @@
+// The vector vocabulary of the CPU kernels, as wide as the instruction set being compiled.
+#pragma once
+
+#include <bit>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+#include <utility>
+
+#include "common/base.h"
+
+#ifdef __SSE2__
+#include <immintrin.h>
+#endif
+
+#define TX_INLINE inline __attribute__((always_inline))
+
+namespace tx::cpu {
+
+// The tests set TX_VECTOR_BYTES to run AVX-512's tiling on machines that lack it.
+#if defined(TX_VECTOR_BYTES)
+constexpr int kVectorBytes = TX_VECTOR_BYTES;
+#elif defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
+template <class T>
+constexpr int kLanes = kVectorBytes / sizeof(T);
+template <class T>
+constexpr T kInfinity = std::numeric_limits<T>::infinity();
+
+template <class T, int Lanes>
+struct VectorType {
+  typedef T type __attribute__((vector_size(Lanes * sizeof(T))));
+};
+template <class T, int Lanes = kLanes<T>>
+using Vec = typename VectorType<T, Lanes>::type;
+template <class V>
+using Scalar = std::remove_cvref_t<decltype(std::declval<V>()[0])>;
+template <class V>
+constexpr int kLanesOf = sizeof(V) / sizeof(Scalar<V>);
+// The signed integer as wide as T, of which comparisons are made.
+template <class T>
+using IntFor = std::conditional_t<sizeof(T) == 8, int64_t, int32_t>;
+
+template <class T>
+TX_INLINE Vec<T> splat(T value) {
+  return value - Vec<T>{};
+}
+
+// (0, 1, 2, ...)
+template <class T>
+TX_INLINE Vec<T> lane_indices() {
+  return []<int... I>(std::integer_sequence<int, I...>) {
+    return Vec<T>{T(I)...};
+  }(std::make_integer_sequence<int, kLanes<T>>{});
+}
+
+// Lane i of the result is lane Pick(i) of the concatenation of a and b.
+template <auto Pick, class V>
+TX_INLINE V shuffle(V a, V b) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, Pick(I)...);
+#else
+    return __builtin_shuffle(a, b, Vec<IntFor<Scalar<V>>, sizeof...(I)>{Pick(I)...});
+#endif
+  }(std::make_integer_sequence<int, kLanesOf<V>>{});
+}
+
+// How much of a vector a row still has. A row's tail runs through the same arithmetic as its body.
+struct Whole {};
+struct Part {
+  int64_t lanes;
+};
+
+template <class T, class Body>
+TX_INLINE void for_each_vector(int64_t size, Body body) {
+  int64_t i = 0;
+  for (; i + kLanes<T> <= size; i += kLanes<T>) body(i, Whole{});
+  if (i < size) body(i, Part{size - i});
+}
+
+template <class T, int Lanes = kLanes<T>>
+TX_INLINE Vec<T, Lanes> load(const T* from, Whole = {}) {
+  Vec<T, Lanes> vector;
+  std::memcpy(&vector, from, sizeof vector);
+  return vector;
+}
+
+// Missing lanes are 0.
+template <class T, int Lanes = kLanes<T>>
+TX_INLINE Vec<T, Lanes> load(const T* from, Part part) {
+  using V = Vec<T, Lanes>;
+#if defined(__AVX512BW__)
+  if constexpr (sizeof(V) == 64) {
+    return (V)_mm512_maskz_loadu_epi8((uint64_t{1} << part.lanes * sizeof(T)) - 1, from);
+  }
+#elif defined(__AVX2__)
+  if constexpr (sizeof(V) == 32 && sizeof(T) >= 4) {
+    const auto wanted = Vec<int, 8>{0, 1, 2, 3, 4, 5, 6, 7} < int(part.lanes * sizeof(T) / 4);
+    return (V)_mm256_maskload_ps(reinterpret_cast<const float*>(from), (__m256i)wanted);
+  }
+#endif
+  V vector{};
+  std::memcpy(&vector, from, part.lanes * sizeof(T));
+  return vector;
+}
+
+template <class V>
+TX_INLINE void store(Scalar<V>* to, V vector, Whole = {}) {
+  // A typed store, unlike memcpy, tells the compiler that pointers and sizes stay as they are.
+  typedef V Unaligned __attribute__((aligned(sizeof(Scalar<V>))));
+  *reinterpret_cast<Unaligned*>(to) = vector;
+}
+
+template <class V>
+TX_INLINE void store(Scalar<V>* to, V vector, Part part) {
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanesOf<V> - 1; ++i) {
+    if (i < part.lanes) to[i] = vector[i];
+  }
+}
+
+// Replaces the lanes past a row's end.
+template <class V>
+TX_INLINE V fill_missing(V vector, Whole, Scalar<V>) {
+  return vector;
+}
+template <class V>
+TX_INLINE V fill_missing(V vector, Part part, Scalar<V> value) {
+  using Int = IntFor<Scalar<V>>;
+  return lane_indices<Int>() < Int(part.lanes) ? vector : splat(value);
+}
+
+// Gives b when either is NaN.
+template <class V>
+TX_INLINE V max(V a, V b) {
+#if defined(__AVX2__) && !defined(__clang__)  // GCC makes a compare and a blend of the last line
+  if constexpr (std::is_same_v<V, Vec<float, 8>>) return _mm256_max_ps(a, b);
+#endif
+  return a > b ? a : b;
+}
+
+template <class V, class Combine>
+TX_INLINE Scalar<V> reduce(V vector, Combine combine) {
+  if constexpr (kLanesOf<V> == 2) {
+    return combine(vector[0], vector[1]);
+  } else {
+    struct Halves {
+      Vec<Scalar<V>, kLanesOf<V> / 2> low, high;
+    };
+    const auto [low, high] = std::bit_cast<Halves>(vector);
+    return reduce(combine(low, high), combine);
+  }
+}
+
+template <class V>
+TX_INLINE Scalar<V> sum_lanes(V vector) {
+  return reduce(vector, [](auto a, auto b) { return a + b; });
+}
+
+template <class V>
+TX_INLINE Scalar<V> max_lanes(V vector) {
+  return reduce(vector, [](auto a, auto b) { return max(a, b); });
+}
+
+// Combines term(i, extent) over a row, in four chains so that latency does not bound the loop.
+template <class T, class Term, class Combine>
+TX_INLINE Vec<T> fold(int64_t size, T identity, Term term, Combine combine) {
+  constexpr int kStep = kLanes<T>;
+  Vec<T> a = splat(identity), b = a, c = a, d = a;
+  int64_t i = 0;
+  for (; i + 4 * kStep <= size; i += 4 * kStep) {
+    a = combine(term(i, Whole{}), a);
+    b = combine(term(i + kStep, Whole{}), b);
+    c = combine(term(i + 2 * kStep, Whole{}), c);
+    d = combine(term(i + 3 * kStep, Whole{}), d);
+  }
+  for (; i + kStep <= size; i += kStep) a = combine(term(i, Whole{}), a);
+  if (const Part part{size - i}; i < size) {
+    b = combine(fill_missing(term(i, part), part, identity), b);
+  }
+  return combine(combine(a, b), combine(c, d));
+}
+
+template <class T, class Term>
+TX_INLINE T sum_over(int64_t size, Term term) {
+  return sum_lanes(fold(size, T{0}, term, [](auto a, auto b) { return a + b; }));
+}
+
+// Skips NaN.
+template <class T, class Term>
+TX_INLINE T max_over(int64_t size, Term term) {
+  return max_lanes(fold(size, -kInfinity<T>, term, [](auto a, auto b) { return max(a, b); }));
+}
+
+// Transposes a square of vectors by swapping off-diagonal blocks of halving size.
+template <class V, int Block = kLanesOf<V> / 2>
+TX_INLINE void transpose(V (&rows)[kLanesOf<V>]) {
+  constexpr auto upper = [](int i) { return i & Block ? kLanesOf<V> + i - Block : i; };
+  constexpr auto lower = [](int i) { return i & Block ? kLanesOf<V> + i : i + Block; };
+#pragma GCC unroll 16
+  for (int row = 0; row < kLanesOf<V>; ++row) {
+    if (row & Block) continue;
+    const V a = rows[row], b = rows[row + Block];
+    rows[row] = shuffle<upper>(a, b);
+    rows[row + Block] = shuffle<lower>(a, b);
+  }
+  if constexpr (Block > 1) transpose<V, Block / 2>(rows);
+}
+
+// Zero-extends 8- or 16-bit lanes to the width of T.
+template <class T, class Narrow>
+TX_INLINE Vec<IntFor<T>> widen(Narrow narrow) {
+  using Wide = Vec<IntFor<T>>;
+#ifdef __AVX2__  // GCC would widen in halves
+  if constexpr (sizeof(Wide) == 32 && sizeof(T) == 4 && sizeof(Narrow) == 16) {
+    return (Wide)_mm256_cvtepu16_epi32((__m128i)narrow);
+  } else if constexpr (sizeof(Wide) == 32 && sizeof(T) == 4) {
+    return (Wide)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128((int64_t)narrow));
+  }
+#endif
+#ifdef __AVX512F__
+  if constexpr (sizeof(T) == 4 && sizeof(Narrow) == 32) {
+    return (Wide)_mm512_maskz_cvtepu16_epi32(0xFFFF, (__m256i)narrow);
+  } else if constexpr (sizeof(T) == 4) {
+    return (Wide)_mm512_maskz_cvtepu8_epi32(0xFFFF, (__m128i)narrow);
+  }
+#endif
+  return __builtin_convertvector(narrow, Wide);
+}
+
+// Denormal results become 0 in this scope. A denormal operand costs some processors a hundred
+// cycles, and the weights of distant keys would supply many.
+class FlushDenormals {
+#ifdef __SSE2__
+ public:
+  FlushDenormals() { _mm_setcsr(saved_ | _MM_FLUSH_ZERO_ON); }
+  ~FlushDenormals() { _mm_setcsr(saved_); }
+
+ private:
+  const unsigned saved_ = _mm_getcsr();
+#endif
+};
+
+}  // namespace tx::cpu

@@ -1,0 +1,190 @@
+"""The calls that test_contract.py holds to what every op owes. A new op adds its rows here."""
+
+import math
+from functools import partial
+from itertools import accumulate
+
+import torch
+from torch import randn, tensor
+
+import torchx_ops as tx
+from tests.ops.harness import Case
+
+
+def keep(*shape):
+    return torch.rand(shape) < 0.7
+
+
+def bias(*shape):
+    return randn(shape).masked_fill(torch.rand(shape) < 0.2, -math.inf)
+
+
+def window(queries, keys):
+    """A band and a few global keys: empty, partial and full tiles."""
+    distance = torch.arange(queries)[:, None] - torch.arange(keys)
+    return (distance.abs() < 150) | (torch.arange(keys) < 3)
+
+
+def padding(keys, *spans):
+    """A key-padding mask that shows [start, stop) of each row."""
+    positions = torch.arange(keys)
+    return torch.stack([(positions >= a) & (positions < b) for a, b in spans])[:, None, None]
+
+
+def attention(
+    name, shape, *, key_heads=None, value_dim=None, mask=None, lengths=(), small=False, **options
+):
+    batch, heads, queries, keys, dim = shape
+    key_heads, value_dim = key_heads or heads, dim if value_dim is None else value_dim
+    names = ["attn_mask"] * bool(mask) + ["query_lengths", "key_lengths"] * bool(lengths)
+
+    def make():
+        return [
+            randn(batch, heads, queries, dim),
+            randn(batch, key_heads, keys, dim),
+            randn(batch, key_heads, keys, value_dim),
+            *([mask()] if mask else []),
+            *map(tensor, lengths),
+        ]
+
+    def function(query, key, value, *others):
+        named = dict(zip(names, others, strict=True))
+        return tx.attention(query, key, value, **named, enable_gqa=True, **options)
+
+    terms = max(keys, queries * heads // key_heads) + dim + value_dim
+    return Case(f"attention-{name}", function, make, terms, small)
+
+
+def varlen(
+    name, query_lengths, key_lengths, heads, key_heads, dim, *, spare=0, small=False, **options
+):
+    def make():
+        queries, keys = sum(query_lengths) + spare, sum(key_lengths) + spare
+        offsets = [tensor([0, *accumulate(lengths)]) for lengths in (query_lengths, key_lengths)]
+        return [randn(queries, heads, dim), *randn(2, keys, key_heads, dim), *offsets]
+
+    longest = {"max_query_length": max(query_lengths), "max_key_length": max(key_lengths) + spare}
+    function = partial(tx.varlen_attention, **longest, enable_gqa=True, **options)
+    terms = max(*key_lengths, max(query_lengths) * heads // key_heads) + 2 * dim
+    return Case(f"varlen_attention-{name}", function, make, terms, small)
+
+
+def softmax(name, shape, mask=None, small=False, **options):
+    def make():
+        return [3 * randn(shape), *([mask()] if mask else [])]
+
+    function = partial(tx.masked_softmax, **options)
+    return Case(f"masked_softmax-{name}", function, make, shape[-1] + 8, small)
+
+
+def dropout(name, shape, p, small=False):
+    return Case(f"dropout-{name}", partial(tx.dropout, p=p), lambda: [randn(shape)], 1, small)
+
+
+def norm(name, shape, *, affine=2, center=0, small=False, **options):
+    def make():
+        return [randn(shape), randn(shape) + center, *randn(affine, shape[-1])]
+
+    def function(x, residual, weight=None, bias=None):
+        return tx.dropout_add_layer_norm(x, residual, weight, bias, **options)
+
+    terms = shape[-1] + math.prod(shape[:-1]) + 8
+    return Case(f"dropout_add_layer_norm-{name}", function, make, terms, small)
+
+
+BOTTOM_RIGHT = {"is_causal": True, "causal_align": "bottom_right"}
+
+CASES = [
+    attention("tiny", (2, 2, 3, 4, 3), mask=lambda: keep(2, 1, 3, 4), small=True),
+    attention(
+        "tiny-everything",
+        (2, 4, 3, 5, 2),
+        key_heads=2,
+        value_dim=3,
+        mask=lambda: bias(4, 3, 5),
+        lengths=([3, 2], [4, 5]),
+        dropout_p=0.3,
+        small=True,
+        **BOTTOM_RIGHT,
+    ),
+    attention("dense", (2, 2, 200, 300, 64)),
+    attention("odd-sizes", (1, 3, 101, 263, 37), value_dim=19, scale=0.3),
+    attention("head-dim-1", (2, 2, 33, 47, 1)),
+    attention("head-dim-24", (2, 2, 70, 90, 24), value_dim=40),
+    attention("head-dim-128", (1, 2, 130, 150, 128), dropout_p=0.1),
+    attention("head-dim-256", (1, 1, 70, 90, 256), is_causal=True),
+    attention("head-dim-300", (1, 1, 20, 40, 300)),
+    attention("causal", (1, 2, 310, 310, 32), is_causal=True),
+    attention("causal-few-queries", (1, 2, 50, 300, 16), is_causal=True),
+    attention("bottom-right", (1, 2, 110, 300, 16), **BOTTOM_RIGHT),
+    attention("bottom-right-few-keys", (1, 2, 300, 70, 16), **BOTTOM_RIGHT),
+    attention("lengths", (4, 2, 130, 280, 32), lengths=([130, 0, 17, 99], [1, 50, 280, 0])),
+    attention(
+        "lengths-causal", (3, 2, 99, 140, 8), lengths=([99, 5, 60], [140, 90, 20]), **BOTTOM_RIGHT
+    ),
+    attention("dropout", (2, 2, 120, 300, 32), dropout_p=0.25, is_causal=True),
+    attention("dropout-all", (1, 1, 9, 20, 8), dropout_p=1.0),
+    attention("grouped", (2, 6, 70, 90, 16), key_heads=2, dropout_p=0.1, is_causal=True),
+    attention("one-key-head", (1, 8, 150, 150, 32), key_heads=1, mask=lambda: keep(8, 1, 150)),
+    attention("decode", (3, 2, 1, 531, 64), lengths=([1, 1, 1], [531, 7, 300]), **BOTTOM_RIGHT),
+    attention("decode-grouped", (2, 8, 1, 300, 21), key_heads=2, mask=lambda: bias(2, 8, 1, 300)),
+    attention("decode-dropout", (2, 2, 3, 280, 16), dropout_p=0.2, mask=lambda: keep(3, 280)),
+    attention(
+        "padding-mask", (3, 2, 40, 400, 16), mask=lambda: padding(400, (0, 90), (290, 400), (0, 0))
+    ),
+    attention(
+        "left-padding-causal",
+        (2, 2, 200, 200, 16),
+        mask=lambda: padding(200, (130, 200), (0, 200)),
+        is_causal=True,
+    ),
+    attention("window-mask", (1, 2, 620, 620, 8), mask=lambda: window(620, 620)),
+    attention("random-mask", (2, 2, 110, 270, 16), mask=lambda: keep(2, 2, 110, 270)),
+    attention("query-mask", (2, 2, 110, 70, 16), mask=lambda: keep(2, 1, 110, 1)),
+    attention("bias", (2, 2, 210, 270, 16), mask=lambda: bias(2, 2, 210, 270)),
+    attention("bias-per-head", (3, 4, 110, 130, 16), key_heads=2, mask=lambda: bias(4, 110, 130)),
+    attention(
+        "bias-shared",
+        (3, 2, 210, 130, 16),
+        mask=lambda: bias(210, 130),
+        lengths=([210, 9, 120], [130, 100, 60]),
+    ),
+    attention("bias-per-key", (1, 2, 310, 130, 16), mask=lambda: bias(130), is_causal=True),
+    attention("no-batch", (0, 2, 3, 4, 8)),
+    attention("no-queries", (2, 2, 0, 4, 8)),
+    attention("no-keys", (2, 2, 3, 0, 8)),
+    attention("no-head-dim", (2, 2, 7, 9, 0), value_dim=4),
+    attention("no-value-dim", (2, 2, 3, 4, 8), value_dim=0),
+    varlen("tiny", [2, 0, 3], [3, 1, 2], 2, 1, 3, spare=1, dropout_p=0.3, small=True),
+    varlen("self", [130, 1, 0, 270, 33], [130, 1, 0, 270, 33], 2, 2, 32, dropout_p=0.1),
+    varlen("cross", [40, 100, 7], [270, 0, 19], 4, 2, 24, spare=5, **BOTTOM_RIGHT),
+    varlen("decode", [1, 1, 1], [270, 3, 64], 2, 2, 64),
+    varlen("no-tokens", [0, 0], [0, 0], 2, 2, 8),
+    softmax("tiny", (2, 3, 4), lambda: keep(2, 1, 4), small=True, scale=0.5),
+    softmax("tiny-bias", (2, 3, 4), lambda: bias(3, 4), small=True, scale=2.0, is_causal=True),
+    softmax("plain", (37, 1000)),
+    softmax("one-axis", (77,), lambda: keep(77)),
+    softmax("long-rows", (3, 20011), lambda: keep(20011)),
+    softmax("padding", (3, 4, 50, 131), lambda: padding(131, (0, 40), (70, 131), (0, 0))),
+    softmax("causal", (2, 3, 70, 90), is_causal=True, scale=0.125),
+    softmax("bias", (2, 3, 2, 9, 65), lambda: bias(2, 1, 2, 1, 65), scale=-0.5),
+    softmax("row-mask", (40, 9), lambda: keep(40, 1)),
+    softmax("no-rows", (0, 5)),
+    softmax("no-columns", (5, 0)),
+    dropout("tiny", (3, 5), 0.4, small=True),
+    dropout("large", (37, 1999), 0.1),
+    dropout("scalar", (), 0.01),
+    dropout("all", (70,), 1.0),
+    dropout("no-rows", (0, 3), 0.5),
+    norm("tiny", (2, 3, 5), p=0.3, small=True),
+    norm("tiny-sum", (3, 4), affine=1, return_sum=True, small=True),
+    norm("large", (7, 100, 128), p=0.1, return_sum=True),
+    norm("odd-width", (33, 771), p=0.5, eps=0.1),
+    norm("wide", (3, 9001), p=0.1),
+    norm("no-affine", (50, 20), affine=0),
+    norm("far-from-zero", (20, 64), center=100),
+    norm("evaluation", (9, 40), p=0.5, training=False),
+    norm("no-rows", (0, 8), p=0.1),
+    norm("no-width", (4, 0)),
+]
+SMALL_CASES = [case for case in CASES if case.small]

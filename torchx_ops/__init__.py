@@ -1,0 +1,19 @@
+"""Fused PyTorch operators for sequence models that never compute on padding."""
+
+from torchx_ops import data, models, nn
+from torchx_ops.ops.attention import attention
+from torchx_ops.ops.dropout import dropout
+from torchx_ops.ops.dropout_add_layer_norm import dropout_add_layer_norm
+from torchx_ops.ops.masked_softmax import masked_softmax
+from torchx_ops.ops.varlen_attention import varlen_attention
+
+__all__ = [
+    "attention",
+    "data",
+    "dropout",
+    "dropout_add_layer_norm",
+    "masked_softmax",
+    "models",
+    "nn",
+    "varlen_attention",
+]

@@ -1,0 +1,1 @@
+"""One file for each op: its function, composite, fake kernel and gradient."""

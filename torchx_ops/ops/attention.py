@@ -1,0 +1,214 @@
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchx_ops.ops.dropout_bits import draw_seed, drop
+from torchx_ops.ops.dtypes import accumulator, autocast_down
+from torchx_ops.ops.lengths import on_device, real_positions
+from torchx_ops.ops.masked_softmax import softmax_where, unmasked
+from torchx_ops.ops.wiring import Gradients, Op, composite_gradients
+
+# The values of Causal in csrc/common/causal.h.
+_NOT_CAUSAL, _TOP_LEFT, _BOTTOM_RIGHT = range(3)
+_ALIGNMENTS = {"top_left": _TOP_LEFT, "bottom_right": _BOTTOM_RIGHT}
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    query_lengths: Tensor | None = None,
+    key_lengths: Tensor | None = None,
+    causal_align: str = "top_left",
+) -> Tensor:
+    """`torch.nn.functional.scaled_dot_product_attention`, which also skips padding.
+
+    Tensors are (batch, ..., heads, length, dim), and lengths are (batch,). Positions past a length
+    are never read and come out as 0, as does a query that sees no key. A mask, lengths and
+    causality may all be given at once. `causal_align="bottom_right"` lines each row's last query up
+    with its last key, for decoding with a cache.
+    """
+    query, key, value = autocast_down(query), autocast_down(key), autocast_down(value)
+    if query_lengths is not None:
+        query_lengths = on_device("attention", "query_lengths", query_lengths, query.device)
+    if key_lengths is not None:
+        key_lengths = on_device("attention", "key_lengths", key_lengths, query.device)
+    operands = (query, key, value, attn_mask, query_lengths, key_lengths)
+    leading = None
+    if not _fits_kernel(query, key, value, enable_gqa):
+        leading, operands = _to_four_axes(*operands, enable_gqa)
+    options = kernel_options("attention", query, dropout_p, scale, is_causal, causal_align)
+    output = OP(*operands, *options)[0]
+    return output if leading is None else output.reshape(*leading, *output.shape[-2:])
+
+
+def kernel_options(
+    op: str, query: Tensor, dropout_p: float, scale: float | None, is_causal: bool, align: str
+) -> tuple[Tensor | None, float, float, int]:
+    """The last arguments of both attention ops: seed, dropout_p, scale and causal."""
+    if align not in _ALIGNMENTS:
+        raise ValueError(f"{op}: causal_align must be 'top_left' or 'bottom_right', got {align!r}")
+    if scale is None:
+        scale = 1 / math.sqrt(max(query.shape[-1], 1))
+    causal = _ALIGNMENTS[align] if is_causal else _NOT_CAUSAL
+    return draw_seed(op, dropout_p, query), dropout_p, scale, causal
+
+
+def _fits_kernel(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
+    q, k, v = query.shape, key.shape, value.shape
+    if not (len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1]):
+        return False
+    return enable_gqa or k[1] == q[1] or k[1] == 1
+
+
+def _to_four_axes(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    query_lengths: Tensor | None,
+    key_lengths: Tensor | None,
+    enable_gqa: bool,
+) -> tuple[Sequence[int], tuple[Any, ...]]:
+    """Broadcasts operands of any rank to (batch, heads, length, dim); gives the leading shape too."""
+    shapes = f"{tuple(query.shape)}, {tuple(key.shape)} and {tuple(value.shape)}"
+    if min(query.dim(), key.dim(), value.dim()) < 2:
+        raise RuntimeError(f"attention: query, key and value must be (..., L, dim), got {shapes}")
+    grouped = enable_gqa and min(query.dim(), key.dim(), value.dim()) > 2
+    if grouped and key.shape[-3] != value.shape[-3]:
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    others = [(*x.shape[:-3], 1) if grouped else x.shape[:-2] for x in (key, value)]
+    try:
+        leading = torch.broadcast_shapes(query.shape[:-2], *others)
+    except RuntimeError:
+        raise RuntimeError(
+            "attention: the leading axes of query, key and value must broadcast (grouped heads "
+            f"need enable_gqa=True), got {shapes}"
+        ) from None
+    # A lone leading axis is the batch, so that lengths apply to it, unless it holds grouped heads.
+    has_heads = len(leading) > 1 or grouped
+    batch = leading[:-1] if has_heads else leading
+
+    def flatten(x: Tensor, heads: int) -> Tensor:
+        x = x.expand(*batch, *[heads] * has_heads, *x.shape[-2:])
+        return x.reshape(math.prod(batch), heads, *x.shape[-2:])
+
+    def heads_of(x: Tensor) -> int:
+        return x.shape[-3] if has_heads and x.dim() > 2 else 1
+
+    def per_row(lengths: Tensor | None) -> Tensor | None:
+        if lengths is None or len(batch) < 2:
+            return lengths
+        return lengths.repeat_interleave(math.prod(batch[1:]))
+
+    if mask is not None and mask.dim() > 2:
+        scores = (*leading, query.shape[-2], key.shape[-2])
+        pairs = zip(mask.shape[::-1], scores[::-1], strict=False)
+        if mask.dim() > len(scores) or any(size not in (1, wanted) for size, wanted in pairs):
+            raise RuntimeError(
+                f"attention: the mask must broadcast to the scores' shape {scores}, "
+                f"got {tuple(mask.shape)}"
+            )
+        mask = flatten(mask, heads_of(mask))
+    key_heads = heads_of(key) if heads_of(value) == 1 else heads_of(value)
+    query = flatten(query, leading[-1] if has_heads else 1)
+    key, value = flatten(key, key_heads), flatten(value, key_heads)
+    return leading, (query, key, value, mask, per_row(query_lengths), per_row(key_lengths))
+
+
+def composite(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    query_lengths: Tensor | None,
+    key_lengths: Tensor | None,
+    seed: Tensor | None,
+    dropout_p: float,
+    scale: float,
+    causal: int,
+) -> tuple[Tensor]:
+    (batch, heads, queries, _), (_, key_heads, keys, _) = query.shape, key.shape
+    device = query.device
+    if query_lengths is None:
+        query_lengths = torch.full((batch,), queries, device=device)
+    if key_lengths is None:
+        key_lengths = torch.full((batch,), keys, device=device)
+    positions = torch.arange(queries, device=device)
+    limits = key_lengths[:, None]
+    if causal != _NOT_CAUSAL:
+        lead = (key_lengths - query_lengths)[:, None] if causal == _BOTTOM_RIGHT else 0
+        limits = torch.minimum(limits, positions + 1 + lead)
+    visible = real_positions(limits * real_positions(query_lengths, queries), keys).unsqueeze(1)
+    if mask is not None:
+        visible = visible & unmasked(mask)
+
+    # Zeroing what takes no part keeps its NaN out of the products, and out of their gradients.
+    seeing, seen = visible.any(-1).unsqueeze(-1), visible.any(-2).unsqueeze(-1)
+    group = heads // max(key_heads, 1)
+    key, value = (x.repeat_interleave(group, 1).where(seen, 0) for x in (key, value))
+    weights = softmax_where(visible, (query.where(seeing, 0) * scale) @ key.mT, mask)
+    rows = (torch.arange(batch * heads, device=device).view(batch, heads, 1) << 32) + positions
+    return ((drop(weights, seed, dropout_p, rows) @ value).where(seeing, 0),)
+
+
+def differentiate(forward: Callable[..., Any], operands: int) -> Callable[..., Gradients]:
+    """A backward op's composite: the gradients of the leading operands of `forward`."""
+
+    def backward(grad_output: Tensor, output: Tensor, stats: Tensor, *args: Any) -> Gradients:
+        return composite_gradients(forward, [grad_output], args, [True] * operands)
+
+    return backward
+
+
+def save_all(args: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> Sequence[Any]:
+    return *outputs, *args
+
+
+def empty_like(operand: Tensor, channels: int) -> Tensor:
+    """Attention::empty_like in csrc/attention.cpp."""
+    if operand.dim() == 3 or operand.stride(1) >= operand.stride(2):
+        return operand.new_empty(*operand.shape[:-1], channels)
+    batch, heads, length, _ = operand.shape
+    return operand.new_empty(batch, length, heads, channels).transpose(1, 2)
+
+
+def fake(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    stats = query.new_empty(*query.shape[:-1], 2, dtype=accumulator(query.dtype))
+    return empty_like(query, value.shape[-1]), stats
+
+
+def fake_gradients(grad_output: Tensor, output: Tensor, stats: Tensor, *args: Any) -> Gradients:
+    return tuple(empty_like(operand, operand.shape[-1]) for operand in args[:3])
+
+
+def _backward_composite(*args: Any) -> Gradients:
+    *args_before, mask_needs_grad = args
+    grads = differentiate(composite, 3 + mask_needs_grad)(*args_before)
+    return grads if mask_needs_grad else (*grads, args[0].new_empty(0))
+
+
+def _backward_fake(grad_output: Tensor, output: Tensor, stats: Tensor, *args: Any) -> Gradients:
+    mask, mask_needs_grad = args[3], args[-1]
+    grad_mask = stats.new_empty(mask.shape if mask_needs_grad else 0)
+    return *fake_gradients(grad_output, output, stats, *args), grad_mask
+
+
+def _backward(grads: Gradients, saved: Sequence[Any], needed: Sequence[bool]) -> Gradients:
+    output, *others = saved
+    return BACKWARD(grads[0], output.detach(), *others, needed[3])
+
+
+OP = Op(
+    "attention", composite=composite, fake=fake, save=save_all, backward=_backward, statistics=1
+)
+BACKWARD = Op("attention_backward", composite=_backward_composite, fake=_backward_fake)

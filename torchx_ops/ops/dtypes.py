@@ -1,0 +1,29 @@
+import torch
+from torch import Tensor
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    """The type in which kernels compute on `dtype`."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
+    """The low-precision type if autocast applies to the tensor, which it never does to float64."""
+    if not torch._C._is_any_autocast_enabled() or tensor.is_meta:
+        return None
+    device = tensor.device.type
+    eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return (
+        torch.get_autocast_dtype(device) if eligible and torch.is_autocast_enabled(device) else None
+    )
+
+
+def autocast_down(tensor: Tensor) -> Tensor:
+    """Casts as autocast does for a matrix product."""
+    dtype = autocast_dtype(tensor)
+    return tensor if dtype is None else tensor.to(dtype)
+
+
+def autocast_up(tensor: Tensor) -> Tensor:
+    """Casts as autocast does for softmax and layer_norm: to float32, except on the CPU."""
+    return tensor if tensor.is_cpu or autocast_dtype(tensor) is None else tensor.float()

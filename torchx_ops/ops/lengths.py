@@ -1,0 +1,34 @@
+"""Lengths and offsets on their way to a kernel, and the masks that they stand for."""
+
+import torch
+from torch import Tensor
+
+
+def on_device(op: str, name: str, counts: Tensor, device: torch.device) -> Tensor:
+    """Lengths or offsets as int64 there. (1, batch) is how DataParallel(dim=1) cuts them."""
+    if not isinstance(counts, Tensor):
+        raise TypeError(f"{op}: {name} must be an integer tensor, got {type(counts).__name__}")
+    if counts.dtype != torch.int64 or counts.device != device:
+        if counts.is_floating_point() or counts.is_complex() or counts.dtype == torch.bool:
+            raise TypeError(f"{op}: {name} must be an integer tensor, got {counts.dtype}")
+        # A pinned source could be reused by its owner before an asynchronous copy has read it.
+        asynchronous = counts.is_cpu and (torch.compiler.is_compiling() or not counts.is_pinned())
+        counts = counts.to(device, torch.int64, non_blocking=asynchronous)
+    return counts[0] if counts.dim() == 2 and counts.shape[0] == 1 else counts
+
+
+def check_lengths(op: str, name: str, lengths: Tensor, width: int) -> None:
+    """For lengths on the host, or in a graph that is being compiled."""
+    wrong = (lengths < 0) | (lengths > width)
+    if torch.compiler.is_compiling():
+        torch._assert_async(~wrong.any(), f"{op}: {name} must be between 0 and the padded width")
+    elif wrong.any():
+        index = int(wrong.nonzero()[0])
+        raise RuntimeError(
+            f"{op}: {name} must be between 0 and {width}, got {lengths[index]} at index {index}"
+        )
+
+
+def real_positions(lengths: Tensor, width: int) -> Tensor:
+    """(batch, width), True before each row's length."""
+    return torch.arange(width, device=lengths.device) < lengths.unsqueeze(-1)

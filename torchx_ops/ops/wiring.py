@@ -1,0 +1,143 @@
+"""Connects a compiled op to autograd, torch.func and the compiler, once for all ops."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from torchx_ops.ops import library  # noqa: F401  (defines the ops)
+
+Gradients = Sequence[Tensor | None]
+Save = Callable[[tuple[Any, ...], tuple[Tensor, ...]], Sequence[Any]]
+Backward = Callable[[Gradients, Sequence[Any], Sequence[bool]], Gradients]
+
+_REGISTRY = torch.library.Library("torchx_ops", "IMPL")
+
+
+def _as_tuple(outputs: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
+    return (outputs,) if isinstance(outputs, Tensor) else tuple(outputs)
+
+
+def _requires_grad(args: Sequence[Any]) -> bool:
+    return any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
+
+
+def in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def composite_gradients(
+    composite: Callable[..., Any], grads: Gradients, args: Sequence[Any], needed: Sequence[bool]
+) -> Gradients:
+    """Differentiates `composite(*args)`, giving a gradient for each needed argument."""
+    wanted = [index for index, need in enumerate(needed) if need]
+
+    def of_wanted(*tensors: Tensor) -> tuple[Tensor, ...]:
+        replaced = dict(zip(wanted, tensors, strict=True))
+        outputs = _as_tuple(composite(*(replaced.get(i, arg) for i, arg in enumerate(args))))
+        return tuple(out for out, grad in zip(outputs, grads, strict=False) if grad is not None)
+
+    _, pull_back = torch.func.vjp(of_wanted, *(args[index] for index in wanted))[:2]
+    found = dict(zip(wanted, pull_back(tuple(g for g in grads if g is not None)), strict=True))
+    return [found.get(index) for index in range(len(needed))]
+
+
+class Op:
+    """A callable for `torch.ops.torchx_ops.<name>` that takes the cheapest route right for a call.
+
+    `composite` is the op in plain PyTorch, and `fake` allocates its outputs. Both take the op's
+    arguments. The last `statistics` outputs only serve backward, and the composite omits them.
+
+    `save(args, outputs)` picks what `backward(grads, saved, needed)` gets, and that returns the
+    gradients of the leading arguments. Without them the composite is differentiated, which is how
+    backward ops give higher derivatives.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        composite: Callable[..., Any],
+        fake: Callable[..., Any],
+        save: Save = lambda args, outputs: args,
+        backward: Backward | None = None,
+        statistics: int = 0,
+    ) -> None:
+        self.name = name
+        self.composite = composite
+        self.overload = getattr(torch.ops.torchx_ops, name).default
+        self._save = save
+        self._backward = backward or (lambda *call: composite_gradients(composite, *call))
+        self._statistics = statistics
+        self._eager, self._transformable = self._make_functions()
+        torch.library.register_fake(self.overload, fake, lib=_REGISTRY)
+        _REGISTRY.impl(name, self._differentiable, "Autograd")
+        _REGISTRY.impl(name, self._transformable.apply, "FuncTorchDynamicLayerFrontMode")
+
+    def __call__(self, *args: Any) -> Any:
+        first = args[0]
+        if not (first.is_cpu or first.is_cuda or first.is_meta) or in_forward_mode():
+            with torch.autocast(first.device.type, enabled=False):
+                return self.composite(*args)
+        if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+            return self.overload(*args)
+        return self._differentiable(*args)
+
+    def _differentiable(self, *args: Any) -> Any:
+        # In forward mode the Function raises, where the bare kernel would drop the tangents.
+        if (torch.is_grad_enabled() and _requires_grad(args)) or in_forward_mode():
+            return self._eager.apply(*args)
+        return self._kernel(*args)
+
+    def _kernel(self, *args: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.overload(*args)
+
+    def _make_functions(self) -> tuple[Any, Any]:
+        """Two autograd Functions: torch.func needs `setup_context`, which triples a call's cost."""
+
+        def setup_context(ctx: Any, args: tuple[Any, ...], result: Any) -> None:
+            outputs = _as_tuple(result)
+            saved = self._save(args, outputs)
+            ctx.save_for_backward(*[x if isinstance(x, Tensor) else None for x in saved])
+            ctx.constants = [None if isinstance(x, Tensor) else x for x in saved]
+            ctx.set_materialize_grads(False)
+            if self._statistics:
+                ctx.mark_non_differentiable(*outputs[-self._statistics :])
+
+        def forward(ctx: Any, *args: Any) -> Any:
+            result = self._kernel(*args)
+            setup_context(ctx, args, result)
+            return result
+
+        def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+            needed = ctx.needs_input_grad
+            if all(grad is None for grad in grads):
+                return (None,) * len(needed)
+            pairs = zip(ctx.saved_tensors, ctx.constants, strict=True)
+            saved = [constant if tensor is None else tensor for tensor, constant in pairs]
+            found = self._backward(grads, saved, needed)
+            return tuple([found[i] if need else None for i, need in enumerate(needed)])
+
+        def function(**methods: Callable[..., Any]) -> type:
+            members = {name: staticmethod(method) for name, method in methods.items()}
+            return type(self.name.title().replace("_", ""), (torch.autograd.Function,), members)
+
+        return function(forward=forward, backward=backward), function(
+            forward=self._kernel,
+            setup_context=setup_context,
+            backward=backward,
+            vmap=self._map_over_batch,
+        )
+
+    def _map_over_batch(self, info: Any, in_dims: Sequence[int | None], *args: Any) -> Any:
+        """Runs the kernel on each sample, so that lengths, masks and seeds keep their meaning."""
+        results = []
+        for sample in range(info.batch_size):
+            pairs = zip(args, in_dims, strict=True)
+            results.append(self(*(x if dim is None else x.select(dim, sample) for x, dim in pairs)))
+        if isinstance(results[0], Tensor):
+            return torch.stack(results), 0
+        return tuple(map(torch.stack, zip(*results, strict=True))), (0,) * len(results[0])
