@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from unittest import mock
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchx_ops.ops.dtypes import accumulator
 from torchx_ops.ops.wiring import Op
@@ -55,6 +56,23 @@ def outputs_and_gradients(function, inputs, layout=lambda x: x):
     return [x.detach() for x in (*outputs, *grads)]
 
 
+class KernelCalls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "torchx_ops":
+            self.calls.append((op, args))
+        return op(*args, **(kwargs or {}))
+
+
+def kernel_calls(case, inputs):
+    with KernelCalls() as mode:
+        outputs_and_gradients(case, inputs)
+    return mode.calls
+
+
 @contextmanager
 def composites():
     with mock.patch.object(Op, "__call__", lambda op, *args: op.composite(*args)):
@@ -85,11 +103,10 @@ def assert_accurate(case, inputs, results):
     size = max(map(largest, exact))
     for index, (ours, theirs, truth) in enumerate(zip(results, plain, exact, strict=True)):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-        # Sums run in at least float32, so only its ulp is multiplied by √n. A 16-bit result is
-        # rounded twice: once as the output that backward reads, and once itself.
-        summing = math.sqrt(case.terms) * torch.finfo(accumulator(ours.dtype)).eps * size
-        rounding = 2 * torch.finfo(ours.dtype).eps * largest(truth)
-        allowed = max(2 * largest(theirs - truth), summing, rounding)
+        # Sums run in at least float32, so only that type's ulp is multiplied by √n.
+        summing = math.sqrt(case.terms) * torch.finfo(accumulator(ours.dtype)).eps
+        floor = max(summing, torch.finfo(ours.dtype).eps) * size
+        allowed = max(2 * largest(theirs - truth), floor)
         error = largest(ours - truth)
         assert error <= allowed, f"{case.name}: result {index} is off by {error}, over {allowed}"
 

@@ -4,30 +4,20 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from tests.ops.harness import as_tuple, composites, leaves, outputs_and_gradients, upstream
+from tests.ops.harness import (
+    KernelCalls,
+    as_tuple,
+    composites,
+    kernel_calls,
+    leaves,
+    outputs_and_gradients,
+    upstream,
+)
 from tests.ops.table import SMALL_CASES
 
 pytestmark = pytest.mark.parametrize("case", SMALL_CASES, ids=lambda case: case.name)
-
-
-class KernelCalls(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "torchx_ops":
-            self.calls.append((op, args))
-        return op(*args, **(kwargs or {}))
-
-
-def kernel_calls(case, inputs):
-    with KernelCalls() as mode:
-        outputs_and_gradients(case, inputs)
-    return mode.calls
 
 
 def seeded(function):

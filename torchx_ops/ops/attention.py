@@ -79,12 +79,16 @@ def _to_four_axes(
     key_lengths: Tensor | None,
     enable_gqa: bool,
 ) -> tuple[Sequence[int], tuple[Any, ...]]:
-    """Broadcasts operands of any rank to (batch, heads, length, dim); gives the leading shape too."""
+    """The operands' leading shape, and they themselves as (batch, heads, length, dim)."""
     shapes = f"{tuple(query.shape)}, {tuple(key.shape)} and {tuple(value.shape)}"
     if min(query.dim(), key.dim(), value.dim()) < 2:
         raise RuntimeError(f"attention: query, key and value must be (..., L, dim), got {shapes}")
     grouped = enable_gqa and min(query.dim(), key.dim(), value.dim()) > 2
     if grouped and key.shape[-3] != value.shape[-3]:
+        if any(x.shape[-3] == 0 or query.shape[-3] % x.shape[-3] for x in (key, value)):
+            raise RuntimeError(
+                f"attention: key and value heads must divide the query's, got {shapes}"
+            )
         key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     others = [(*x.shape[:-3], 1) if grouped else x.shape[:-2] for x in (key, value)]
     try:

@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -69,7 +70,7 @@ def _backward_composite(
 ) -> tuple[Tensor, ...]:
     ones = total.new_ones(total.shape[-1], dtype=accumulator(total.dtype))
     affine = (ones if weight is None else weight.to(ones.dtype), ones)
-    _, pull_back = torch.func.vjp(lambda *args: _normalize(*args, eps=eps), total, *affine)[:2]
+    _, pull_back = torch.func.vjp(partial(_normalize, eps=eps), total, *affine)[:2]
     grad, grad_weight, grad_bias = pull_back(grad_output)
     if grad_sum is not None:
         grad = grad + grad_sum

@@ -1,0 +1,113 @@
+"""Bad input gets an exception that names the op, what it needs and what it got."""
+
+import math
+
+import pytest
+import torch
+from torch import ones, tensor
+
+import torchx_ops as tx
+from tests.ops.harness import kernel_calls
+from tests.ops.table import SMALL_CASES
+
+
+def attend(query=(2, 4, 3, 8), key=(2, 4, 4, 8), value=None, **options):
+    operands = (x if torch.is_tensor(x) else ones(x) for x in (query, key, value or key))
+    return tx.attention(*operands, **options)
+
+
+def varlen(offsets, longest=5, heads=2):
+    query, key, offsets = ones(6, 4, 8), ones(6, heads * 2, 8), tensor(offsets)
+    return tx.varlen_attention(
+        query, key, key, offsets, offsets, max_query_length=longest, max_key_length=5
+    )
+
+
+def norm(residual=(2, 4), weight=(4,), **options):
+    return tx.dropout_add_layer_norm(ones(2, 4), ones(residual), ones(weight), None, **options)
+
+
+BAD_CALLS = [
+    (lambda: attend(attn_mask=ones(2, 1, 1, 3)), r"attention: .*\(2, 4, 3, 4\).*\(2, 1, 1, 3\)"),
+    (
+        lambda: attend((2, 3, 8), (2, 4, 8), attn_mask=ones(3, 3, 4)),
+        r"\(2, 3, 4\), got \(3, 3, 4\)",
+    ),
+    (lambda: attend(attn_mask=ones(4).long()), "attention: .*bool or floating point, got int64"),
+    (lambda: attend(key=(2, 0, 4, 8), enable_gqa=True), "attention: .*multiple.*got 4 and 0"),
+    (lambda: attend(key=(2, 3, 4, 8), enable_gqa=True), "attention: .*multiple.*got 4 and 3"),
+    (lambda: attend(value=(2, 0, 4, 8), enable_gqa=True), "attention: .*heads"),
+    (lambda: attend(key=(2, 2, 4, 8)), r"attention: .*enable_gqa=True.*\(2, 2, 4, 8\)"),
+    (lambda: attend(key=(2, 4, 4, 7)), r"attention: key must .*\(2, 4, 4, 8\), got \(2, 4, 4, 7\)"),
+    (lambda: attend(value=(2, 4, 5, 8)), r"attention: value must .*got \(2, 4, 5, 8\)"),
+    (lambda: attend((8,), (8,)), r"attention: .*got \(8,\)"),
+    (lambda: attend(ones(2, 4, 3, 8).double()), "attention: key must be float64, got float32"),
+    (lambda: attend(ones(2, 4, 3, 8).int()), "attention: query must be float32, .*got int32"),
+    (
+        lambda: attend(key_lengths=tensor([1, 5])),
+        "attention: key_lengths .*0 and 4, got 5 at index 1",
+    ),
+    (lambda: attend(query_lengths=tensor([-1, 1])), "attention: query_lengths .*got -1"),
+    (lambda: attend(key_lengths=tensor([1])), r"attention: key_lengths .*\(2,\), got \(1,\)"),
+    (lambda: attend(key_lengths=ones(2)), "attention: key_lengths .*integer.*float32"),
+    (lambda: attend(key_lengths=[1, 2]), "attention: key_lengths .*integer tensor, got list"),
+    (lambda: attend(dropout_p=1.5), "attention: .*between 0 and 1, got 1.5"),
+    (lambda: attend(causal_align="left"), "attention: causal_align .*got 'left'"),
+    (lambda: varlen([0, 4, 2]), "varlen_attention: query_offsets .*got 4 then 2"),
+    (lambda: varlen([0, 4, 7]), "varlen_attention: .*at most 6 .*got 4 then 7"),
+    (lambda: varlen([1, 4, 6]), "varlen_attention: .*from 0 .*got 1 then 4"),
+    (lambda: varlen([0, 4, 6], longest=3), "varlen_attention: .*steps of at most 3, got 0 then 4"),
+    (lambda: varlen([0, 4, 6], longest=-1), "varlen_attention: a maximum length .*got -1"),
+    (lambda: varlen([0, 4, 6], heads=1), "varlen_attention: .*enable_gqa=True"),
+    (lambda: tx.masked_softmax(ones(2, 4), ones(3)), r"masked_softmax: .*\(2, 4\), got \(3,\)"),
+    (lambda: tx.masked_softmax(ones(4), is_causal=True), r"masked_softmax: .*got \(4,\)"),
+    (lambda: tx.masked_softmax(ones(4).long()), "masked_softmax: scores must be .*got int64"),
+    (lambda: tx.dropout(ones(4), math.nan), "dropout: .*between 0 and 1, got nan"),
+    (lambda: tx.dropout(ones(4), -0.1, training=False), "dropout: .*got -0.1"),
+    (lambda: tx.dropout(ones(4).long()), "dropout: x must be .*got int64"),
+    (lambda: norm(residual=(3, 4)), r"layer_norm: residual .*\(2, 4\), got \(3, 4\)"),
+    (lambda: norm(weight=(5,)), r"layer_norm: weight .*\(4,\), got \(5,\)"),
+    (lambda: norm(p=2), "layer_norm: .*got 2"),
+]
+
+
+@pytest.mark.parametrize(("call", "message"), BAD_CALLS)
+def test_message(call, message, device):
+    with torch.device(device), pytest.raises((RuntimeError, TypeError, ValueError), match=message):
+        call()
+
+
+def spoiled(argument):
+    if isinstance(argument, torch.Tensor):
+        x = argument.detach()
+        yield from (x.to(torch.int8), x.to(torch.complex64), x[None, None, None, None])
+        yield x.new_zeros(())
+        for axis in range(x.dim()):
+            yield from (x.narrow(axis, 0, 0), torch.cat([x, x], axis))
+    elif isinstance(argument, float):
+        yield from (math.nan, -1.0)
+    elif isinstance(argument, bool):
+        yield not argument
+    elif isinstance(argument, int):
+        yield from (-1, 2**62)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("case", SMALL_CASES, ids=lambda case: case.name)
+def test_torch_ops_survive_any_one_wrong_argument(case, device):
+    refusals = 0
+    for op, args in kernel_calls(case, case.inputs(torch.float32, device)):
+        for index, argument in enumerate(args):
+            for wrong in spoiled(argument):
+                try:
+                    with torch.no_grad():
+                        op(*args[:index], wrong, *args[index + 1 :])
+                except RuntimeError as error:
+                    assert str(error).startswith(op.name().removeprefix("torchx_ops::") + ": ")
+                    refusals += 1
+    assert refusals >= 10
+
+
+def test_failed_allocation_is_an_exception():
+    with pytest.raises(RuntimeError, match="masked_softmax: out of memory"):
+        tx.masked_softmax(ones(1).expand(2**30, 2**28))

@@ -1,0 +1,108 @@
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from torchx_ops.nn.layout import Layout, layout_for
+from torchx_ops.ops.dropout import dropout
+from torchx_ops.ops.dropout_add_layer_norm import dropout_add_layer_norm
+from torchx_ops.ops.dtypes import accumulator
+
+
+class TransformerClassifier(nn.Module):
+    """Embeddings, post-norm blocks, the mean over real tokens, and a linear head.
+
+    `num_classes=1` gives one logit, for sigmoid cross-entropy.
+    """
+
+    def __init__(
+        self,
+        vocab_size: int,
+        num_classes: int = 2,
+        *,
+        width: int = 128,
+        layers: int = 2,
+        heads: int = 8,
+        head_dim: int = 128,
+        feedforward: int = 512,
+        dropout: float = 0.1,
+        max_length: int = 512,
+    ) -> None:
+        super().__init__()
+        self.words = nn.Embedding(vocab_size, width)
+        self.positions = nn.Embedding(max_length, width)
+        for embedding in (self.words, self.positions):
+            nn.init.normal_(embedding.weight, std=0.02)
+        self.blocks = nn.ModuleList(
+            Block(width, heads, head_dim, feedforward, dropout) for _ in range(layers)
+        )
+        self.head = nn.Linear(width, num_classes)
+
+    def forward(self, tokens: Tensor, lengths: Tensor) -> Tensor:
+        """(batch, width) token ids and (batch,) lengths give (batch, num_classes) logits."""
+        if tokens.dim() != 2 or tokens.shape[1] > self.positions.num_embeddings:
+            raise RuntimeError(
+                f"TransformerClassifier: tokens must be (batch, at most "
+                f"{self.positions.num_embeddings}), got {tuple(tokens.shape)}"
+            )
+        layout = layout_for("TransformerClassifier", lengths, tokens)
+        positions = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
+        x = self.words(layout.pack(tokens)) + self.positions(layout.pack(positions))
+        for block in self.blocks:
+            x = block(x, layout)
+        counts = lengths.to(x.device).reshape(-1, 1).clamp(min=1)
+        return self.head((layout.sum(x.to(accumulator(x.dtype))) / counts).to(x.dtype))
+
+
+class Block(nn.Module):
+    """y = LN(x + attention(x)); out = drop(LN(y + feed_forward(drop(y))))."""
+
+    def __init__(self, width: int, heads: int, head_dim: int, feedforward: int, p: float) -> None:
+        super().__init__()
+        self.p = p
+        self.attention = SelfAttention(width, heads, head_dim, p)
+        self.attention_norm = nn.LayerNorm(width)
+        self.expand = nn.Linear(width, feedforward)
+        self.contract = nn.Linear(feedforward, width)
+        self.output_norm = nn.LayerNorm(width)
+
+    def forward(self, x: Tensor, layout: Layout) -> Tensor:
+        y = _add_norm(self.attention_norm, self.attention(x, layout), x)
+        hidden = self.expand(dropout(y, self.p, self.training)).relu_()
+        return dropout(_add_norm(self.output_norm, self.contract(hidden), y), self.p, self.training)
+
+
+class SelfAttention(nn.Module):
+    """Attention with no bias on Q, K and V.
+
+    Heads as wide as the model gain nothing from keys and values of their own. Per head, scores are
+    x (Wqᵀ Wk) xᵀ and the output is weights · x (Wo Wv)ᵀ. So with `fold`, those two small products
+    are taken first, and x is every head's key and value. That halves the projections' work.
+    """
+
+    def __init__(self, width: int, heads: int, head_dim: int, p: float) -> None:
+        super().__init__()
+        self.heads, self.head_dim, self.p = heads, head_dim, p
+        self.fold = head_dim >= width
+        self.query = nn.Linear(width, heads * head_dim, bias=False)
+        self.key = nn.Linear(width, heads * head_dim, bias=False)
+        self.value = nn.Linear(width, heads * head_dim, bias=False)
+        self.output = nn.Linear(heads * head_dim, width)
+
+    def forward(self, x: Tensor, layout: Layout) -> Tensor:
+        projections = (self.query, self.key, self.value)
+        output_weight = self.output.weight
+        if self.fold:
+            w_q, w_k, w_v = (layer.weight.unflatten(0, (self.heads, -1)) for layer in projections)
+            w_o = output_weight.unflatten(1, (self.heads, -1)).transpose(0, 1)
+            output_weight = (w_o @ w_v).transpose(0, 1).flatten(1)
+            query = F.linear(x, (w_k.mT @ w_q).flatten(0, 1)).unflatten(-1, (self.heads, -1))
+            key = value = x.unsqueeze(-2)
+        else:
+            query, key, value = (layer(x).unflatten(-1, (self.heads, -1)) for layer in projections)
+        p = self.p if self.training else 0.0
+        heads = layout.attend(query, key, value, dropout_p=p, scale=self.head_dim**-0.5)
+        return F.linear(heads.flatten(-2), output_weight, self.output.bias)
+
+
+def _add_norm(norm: nn.LayerNorm, x: Tensor, residual: Tensor) -> Tensor:
+    return dropout_add_layer_norm(x, residual, norm.weight, norm.bias, eps=norm.eps)

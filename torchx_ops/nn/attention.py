@@ -1,0 +1,218 @@
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from torchx_ops.nn.layout import Layout
+from torchx_ops.ops.attention import attention
+from torchx_ops.ops.dropout import dropout
+from torchx_ops.ops.masked_softmax import masked_softmax, unmasked
+
+
+class MultiheadAttention(nn.MultiheadAttention):
+    """`torch.nn.MultiheadAttention`, whose heads may have any width `head_dim`.
+
+    With `need_weights=False` the attention weights are never stored. A query that sees no key gets
+    zero weights, not NaN, and `is_causal` works without `attn_mask`.
+    """
+
+    def __init__(
+        self,
+        embed_dim: int,
+        num_heads: int,
+        dropout: float = 0.0,
+        bias: bool = True,
+        add_bias_kv: bool = False,
+        add_zero_attn: bool = False,
+        kdim: int | None = None,
+        vdim: int | None = None,
+        batch_first: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        head_dim: int | None = None,
+    ) -> None:
+        if head_dim is not None and min(head_dim, num_heads) <= 0:
+            raise ValueError(f"head_dim and num_heads must be above 0, got {head_dim}, {num_heads}")
+        own_width = head_dim is not None and head_dim * num_heads != embed_dim
+        options = (
+            dropout,
+            bias,
+            add_bias_kv,
+            add_zero_attn,
+            kdim,
+            vdim,
+            batch_first,
+            device,
+            dtype,
+        )
+        super().__init__(embed_dim, 1 if own_width else num_heads, *options)
+        if head_dim is not None and own_width:
+            self._resize_heads(num_heads, head_dim)
+
+    def _resize_heads(self, num_heads: int, head_dim: int) -> None:
+        self.num_heads, self.head_dim = num_heads, head_dim
+        for name, old in list(self.named_parameters()):
+            if name == "out_proj.bias":
+                continue
+            shape = list(old.shape)
+            axis = -1 if name in ("out_proj.weight", "bias_k", "bias_v") else 0
+            shape[axis] = shape[axis] // self.embed_dim * num_heads * head_dim
+            owner, _, attribute = name.rpartition(".")
+            setattr(self.get_submodule(owner), attribute, nn.Parameter(old.new_empty(shape)))
+        self.out_proj.in_features = num_heads * head_dim
+        self.out_proj.reset_parameters()
+        self._reset_parameters()
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+        *,
+        layout: Layout | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """`layout` is for the encoder: the inputs are then its tokens, and there are no weights."""
+        extra_keys = (self.bias_k is not None) + self.add_zero_attn
+        if attn_mask is not None:  # is_causal is then a hint, which torch takes in this one case
+            is_causal = is_causal and key_padding_mask is None and not (need_weights or extra_keys)
+            attn_mask = None if is_causal else attn_mask
+        if layout is not None:
+            shape = (layout.batch, layout.width, layout.width)
+            mask = self._merge_masks(attn_mask, key_padding_mask, *shape)
+            heads = self._project(query, key, value)
+            output = layout.attend(*heads, mask=mask, dropout_p=self._p(), is_causal=is_causal)
+            return self._combine(output), None
+
+        self._check_shapes(query, key, value)
+        batched = query.dim() == 3
+        batch_axis = 0 if self.batch_first or not batched else 1
+        if not batched:
+            query, key, value = query[None], key[None], value[None]
+            key_padding_mask = None if key_padding_mask is None else key_padding_mask[None]
+        batch, queries, keys = (
+            query.shape[batch_axis],
+            query.shape[1 - batch_axis],
+            key.shape[1 - batch_axis],
+        )
+        if is_causal and extra_keys:  # they stand last, and yet every query sees them
+            attn_mask = query.new_ones(queries, keys, dtype=torch.bool).triu(1)
+            is_causal = False
+        mask = self._merge_masks(attn_mask, key_padding_mask, batch, queries, keys)
+        if key_padding_mask is not None and torch.is_grad_enabled():
+            # Padding may hold NaN, which would reach the projections' gradients as 0 × NaN.
+            real = unmasked(_as_kernel_mask(key_padding_mask)).movedim(0, batch_axis).unsqueeze(-1)
+            cleared = key.where(real, 0)
+            key, value = cleared, cleared if value is key else value.where(real, 0)
+        q, k, v = (
+            x.movedim(batch_axis, 0).transpose(1, 2) for x in self._project(query, key, value)
+        )
+        if extra_keys:
+            k, v = self._append_keys(k, self.bias_k), self._append_keys(v, self.bias_v)
+            if mask is not None:
+                mask = F.pad(mask, (0, extra_keys), value=mask.dtype == torch.bool)
+
+        weights = None
+        if need_weights:
+            output, weights = self._attend_with_weights(q, k, v, mask, is_causal)
+            weights = weights.mean(1) if average_attn_weights else weights
+        else:
+            output = attention(q, k, v, mask, self._p(), is_causal)
+        output = self._combine(output.transpose(1, 2).movedim(0, batch_axis))
+        if batched:
+            return output, weights
+        return output[0], None if weights is None else weights[0]
+
+    def _p(self) -> float:
+        return self.dropout if self.training else 0.0
+
+    def _check_shapes(self, query: Tensor, key: Tensor, value: Tensor) -> None:
+        widths = (self.embed_dim, self.kdim, self.vdim)
+        if not (
+            query.dim() == key.dim() == value.dim() in (2, 3)
+            and (query.shape[-1], key.shape[-1], value.shape[-1]) == widths
+            and key.shape[:-1] == value.shape[:-1]
+            and (
+                query.dim() == 2
+                or query.shape[1 - self.batch_first] == key.shape[1 - self.batch_first]
+            )
+        ):
+            raise RuntimeError(
+                f"MultiheadAttention: query, key and value must have 2 or 3 axes, widths {widths} "
+                f"and one batch size, and key and value one length, got {tuple(query.shape)}, "
+                f"{tuple(key.shape)} and {tuple(value.shape)}"
+            )
+
+    def _project(self, *inputs: Tensor) -> list[Tensor]:
+        """Query, key and value as (..., heads, head_dim)."""
+        if self._qkv_same_embed_dim:
+            weights = self.in_proj_weight.chunk(3)
+        else:
+            weights = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
+        biases = [None] * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
+        # Three products, since backward would copy the gradients of one product's parts together.
+        return [
+            F.linear(*operands).unflatten(-1, (self.num_heads, self.head_dim))
+            for operands in zip(inputs, weights, biases, strict=True)
+        ]
+
+    def _combine(self, heads: Tensor) -> Tensor:
+        return F.linear(heads.flatten(-2), self.out_proj.weight, self.out_proj.bias)
+
+    def _append_keys(self, heads: Tensor, learned: Tensor | None) -> Tensor:
+        if learned is not None:
+            row = learned.view(1, self.num_heads, 1, self.head_dim).to(heads.dtype)
+            heads = torch.cat([heads, row.expand(heads.shape[0], -1, -1, -1)], 2)
+        return F.pad(heads, (0, 0, 0, 1)) if self.add_zero_attn else heads
+
+    def _merge_masks(
+        self, attn_mask: Tensor | None, padding: Tensor | None, batch: int, queries: int, keys: int
+    ) -> Tensor | None:
+        """One mask for the kernels, which broadcasts to (batch, heads, queries, keys)."""
+        if attn_mask is not None:
+            shapes = ((queries, keys), (batch * self.num_heads, queries, keys))
+            _check_mask("attn_mask", attn_mask, shapes[attn_mask.dim() == 3])
+            attn_mask = _as_kernel_mask(attn_mask)
+            if attn_mask.dim() == 3:
+                attn_mask = attn_mask.unflatten(0, (batch, self.num_heads))
+        if padding is None:
+            return attn_mask
+        _check_mask("key_padding_mask", padding, (batch, keys))
+        padding = _as_kernel_mask(padding)[:, None, None]
+        if attn_mask is None:
+            return padding
+        if attn_mask.dtype == torch.bool:
+            attn_mask, padding = padding, attn_mask
+        if padding.dtype != torch.bool:
+            return attn_mask + padding
+        return attn_mask.where(padding, False if attn_mask.dtype == torch.bool else -math.inf)
+
+    def _attend_with_weights(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool
+    ) -> tuple[Tensor, Tensor]:
+        if mask is not None:  # as in the kernel, a key that no query sees may hold anything
+            seen = unmasked(mask).any(-2).unsqueeze(-1)
+            key, value = key.where(seen, 0), value.where(seen, 0)
+        scores = (query * self.head_dim**-0.5) @ key.mT
+        weights = dropout(masked_softmax(scores, mask, is_causal=is_causal), self._p())
+        return weights @ value, weights
+
+
+def _check_mask(name: str, mask: Tensor, shape: tuple[int, ...]) -> None:
+    if mask.shape != shape or not (mask.dtype == torch.bool or mask.is_floating_point()):
+        raise RuntimeError(
+            f"MultiheadAttention: {name} must be bool or floating point with shape {shape}, "
+            f"got {mask.dtype} with shape {tuple(mask.shape)}"
+        )
+
+
+def _as_kernel_mask(mask: Tensor) -> Tensor:
+    """True hides a key in the module's masks, and keeps it in the kernels'."""
+    return ~mask if mask.dtype == torch.bool else mask

@@ -1,0 +1,98 @@
+"""How the tokens of a ragged batch lie in memory while layers work on them.
+
+A layout turns (batch, width, ...) into tokens and back, and runs self-attention on tokens. All else
+in a transformer acts on each token alone, and so need not know which layout it has.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchx_ops.ops.attention import attention
+from torchx_ops.ops.lengths import check_lengths, on_device, real_positions
+from torchx_ops.ops.varlen_attention import varlen_attention
+
+
+class Padded:
+    """Tokens stay (batch, width, ...). Nothing here needs the lengths on the host."""
+
+    def __init__(self, lengths: Tensor, width: int) -> None:
+        self.lengths, self.batch, self.width = lengths, lengths.shape[0], width
+        self.real = real_positions(lengths, width)
+
+    def pack(self, padded: Tensor) -> Tensor:
+        return padded.where(self.real[(..., *[None] * (padded.dim() - 2))], 0)
+
+    def unpack(self, tokens: Tensor) -> Tensor:
+        """(batch, width, ...), with 0 at the padding."""
+        return self.pack(tokens)
+
+    def sum(self, tokens: Tensor) -> Tensor:
+        """(batch, ...): the sum over each row's real tokens."""
+        return self.pack(tokens).sum(1)
+
+    def attend(self, *operands: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:
+        """Attention on query, key and value tokens of shape (heads, dim)."""
+        query, key, value = (x.transpose(1, 2) for x in operands)
+        options.update(query_lengths=self.lengths, key_lengths=self.lengths)
+        return attention(query, key, value, mask, **options).transpose(1, 2)
+
+
+class Packed:
+    """Tokens are the real ones alone, end to end: (tokens, ...)."""
+
+    def __init__(self, real: Tensor, device: torch.device) -> None:
+        """`real` is (batch, width). If it is on the host, nothing waits for the device."""
+        self.real, (self.batch, self.width) = real, real.shape
+        rows, columns = real.nonzero().unbind(1)
+        offsets = torch.nn.functional.pad(real.sum(1).cumsum(0), (1, 0))
+        self.rows, self.index, self.offsets = (
+            x.to(device, non_blocking=real.is_cpu)
+            for x in (rows, rows * self.width + columns, offsets)
+        )
+
+    def pack(self, padded: Tensor) -> Tensor:
+        return padded.flatten(0, 1).index_select(0, self.index)
+
+    def unpack(self, tokens: Tensor) -> Tensor:
+        padded = tokens.new_zeros(self.batch * self.width, *tokens.shape[1:])
+        return padded.index_copy_(0, self.index, tokens).unflatten(0, (self.batch, self.width))
+
+    def sum(self, tokens: Tensor) -> Tensor:
+        return tokens.new_zeros(self.batch, *tokens.shape[1:]).index_add_(0, self.rows, tokens)
+
+    def attend(self, *operands: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:
+        if mask is not None:  # it is indexed by padded positions
+            padded = Padded(self.offsets.diff(), self.width)
+            return self.pack(padded.attend(*map(self.unpack, operands), mask=mask, **options))
+        query, key, value = operands
+        options.update(max_query_length=self.width, max_key_length=self.width)
+        return varlen_attention(query, key, value, self.offsets, self.offsets, **options)
+
+
+Layout = Padded | Packed
+
+
+def layout_for(owner: str, lengths: Tensor, padded: Tensor) -> Layout:
+    """Packs `padded`, which is (batch, width, ...), wherever the token count may vary."""
+    batch, width = padded.shape[:2]
+    fixed_shapes = padded.is_meta or (
+        not torch.compiler.is_compiling()
+        and (
+            torch._C._are_functorch_transforms_active()
+            or (padded.is_cuda and torch.cuda.is_current_stream_capturing())
+        )
+    )
+    device = padded.device if fixed_shapes or not isinstance(lengths, Tensor) else lengths.device
+    lengths = on_device(owner, "lengths", lengths, device)
+    if lengths.shape != (batch,):
+        raise RuntimeError(
+            f"{owner}: lengths must have shape ({batch},), got {tuple(lengths.shape)}"
+        )
+    if fixed_shapes:
+        return Padded(lengths, width)
+    if not torch.compiler.is_compiling():
+        lengths = lengths.cpu()  # the one wait for the device
+    check_lengths(owner, "lengths", lengths, width)
+    return Packed(real_positions(lengths, width), padded.device)
