@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+# Two test processes share the cores, so idle threads must sleep and not spin.
+PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2
+
+.PHONY: build demo test test-full lint format benchmark
+
+$(VENV)/.installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet '$(TORCH)' 'setuptools>=77' ninja
+	$(BIN)/python -m pip install --quiet --no-build-isolation --editable '.[test,lint,demo]'
+	touch $@
+
+build: $(VENV)/.installed
+	$(BIN)/python setup.py --quiet build_ext --inplace
+
+demo: build
+	rm -f runs/demo/run.json runs/demo/model.safetensors
+	$(BIN)/python -m benchmarks.demo runs/demo
+
+test: build
+	$(PYTEST)
+
+test-full: build
+	$(PYTEST) -m ''
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+format: $(VENV)/.installed
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE)
+
+benchmark: build
+	$(BIN)/python -m benchmarks

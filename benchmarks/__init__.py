@@ -1,0 +1,1 @@
+"""Times torchx_ops beside its peers: `python -m benchmarks --help`."""

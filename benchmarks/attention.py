@@ -1,0 +1,106 @@
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import torchx_ops as tx
+from benchmarks.workload import OURS, Contender, Workload, forward_backward, imdb_batch
+from torchx_ops.ops.lengths import real_positions
+
+
+def _flops(scores: float, dim: int) -> float:
+    """Forward has two products over the scores, and backward five."""
+    return 2 * 7 * scores * dim
+
+
+def ragged(dropout: float, target: float, shape: tuple[int, ...] = (16, 8, 512, 128)) -> Workload:
+    (_, lengths, _), _ = imdb_batch(shape[0])
+    real = real_positions(lengths, shape[2])[:, None, :, None]
+    *operands, grad = torch.randn(4, *shape)
+    grad = grad * real
+
+    def ours(query: Tensor, key: Tensor, value: Tensor, p: float) -> Tensor:
+        return tx.attention(query, key, value, None, p, query_lengths=lengths, key_lengths=lengths)
+
+    def sdpa(query: Tensor, key: Tensor, value: Tensor, p: float) -> Tensor:
+        return F.scaled_dot_product_attention(query, key, value, real.mT, p)
+
+    def gradients_of(function: Callable[..., Tensor]) -> Contender:
+        run = forward_backward(function, operands, grad)
+        return lambda p: run(p)[1:]  # the outputs differ at the padding
+
+    return Workload(
+        {OURS: gradients_of(ours), "SDPA with a mask": gradients_of(sdpa)},
+        dropout,
+        flops=_flops(shape[1] * lengths.square().sum().item(), shape[3]),
+        targets={"SDPA with a mask": target},
+    )
+
+
+def dense(
+    shape: tuple[int, ...],
+    dropout: float = 0.0,
+    is_causal: bool = False,
+    mask: str = "",
+    target: float = 1.0,
+) -> Workload:
+    batch, heads, length, dim = shape
+    *operands, grad = torch.randn(4, *shape)
+    distance = (torch.arange(length)[:, None] - torch.arange(length)).abs()
+    attn_mask, visible = None, (length + 1) / 2 / length if is_causal else 1.0
+    if mask == "window":
+        attn_mask = distance <= 128
+        visible = attn_mask.float().mean().item()
+    elif mask == "bias":
+        operands.append(torch.randn(1, heads, length, length))
+
+    def contender(attend: Callable[..., Tensor]) -> Contender:
+        def function(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
+            *bias, p = rest
+            return attend(query, key, value, bias[0] if bias else attn_mask, p, is_causal)
+
+        return forward_backward(function, operands, grad)
+
+    return Workload(
+        {OURS: contender(tx.attention), "SDPA": contender(F.scaled_dot_product_attention)},
+        dropout,
+        flops=_flops(batch * heads * length**2 * visible, dim),
+        targets={"SDPA": target},
+    )
+
+
+def decoding(batch: int, heads: int, key_heads: int, keys: int, dim: int) -> Workload:
+    query, (key, value) = (
+        torch.randn(batch, heads, 1, dim),
+        torch.randn(2, batch, key_heads, keys, dim),
+    )
+    return Workload(
+        {
+            OURS: lambda p: [tx.attention(query, key, value, enable_gqa=True)],
+            "SDPA": lambda p: [F.scaled_dot_product_attention(query, key, value, enable_gqa=True)],
+        },
+        bytes=key.nbytes + value.nbytes,
+        targets={"SDPA": 1.0},
+    )
+
+
+WORKLOADS = {
+    "attention 16x8x512x128, IMDB lengths, dropout": partial(ragged, 0.1, 10),
+    "attention 16x8x512x128, IMDB lengths": partial(ragged, 0.0, 3),
+    "attention 16x8x512x64, dropout": partial(dense, (16, 8, 512, 64), 0.1, target=4.5),
+    "attention 16x8x512x64, causal": partial(dense, (16, 8, 512, 64), is_causal=True, target=1.8),
+    "attention 16x8x512x64": partial(dense, (16, 8, 512, 64), target=1.2),
+    "attention 4x8x1000x64, dropout": partial(dense, (4, 8, 1000, 64), 0.1, target=4.5),
+    "attention 4x8x1000x64, causal": partial(dense, (4, 8, 1000, 64), is_causal=True, target=1.8),
+    "attention 4x8x1000x64": partial(dense, (4, 8, 1000, 64), target=1.2),
+    "attention 64x8x50x32": partial(dense, (64, 8, 50, 32)),
+    "attention 1x8x2048x64, window mask": partial(dense, (1, 8, 2048, 64), mask="window"),
+    "attention 8x8x512x64, learned bias": partial(dense, (8, 8, 512, 64), mask="bias"),
+    "attention memory 1x8x512x64, dropout": partial(dense, (1, 8, 512, 64), 0.1),
+    "attention memory 1x8x5120x64, dropout": partial(dense, (1, 8, 5120, 64), 0.1),
+    "attention decoding, 8x8 heads, 1024 keys": partial(decoding, 8, 8, 8, 1024, 64),
+    "attention decoding, 32 on 8 heads, 4096 keys": partial(decoding, 1, 32, 8, 4096, 128),
+}

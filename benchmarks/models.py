@@ -1,0 +1,79 @@
+import copy
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+import torchx_ops as tx
+from benchmarks.plain_classifier import PlainClassifier
+from benchmarks.workload import OURS, Contender, Workload, imdb_batch
+from torchx_ops.ops.lengths import real_positions
+from torchx_ops.training import loop
+
+
+def training_step(model: nn.Module, batch: loop.Batch) -> Contender:
+    """One step of Adam. Its rate is 0, so that models which share weights stay equal."""
+    optimizer = loop.make_optimizer(model, 0.0)
+
+    def run(p: float) -> Sequence[Tensor]:
+        loss = loop.train_step(model.train(p > 0), optimizer, batch)
+        return loss, *(weight.grad for weight in model.parameters())
+
+    return run
+
+
+def reference_step() -> Workload:
+    batch, vocab_size = imdb_batch(64)
+    model = tx.models.TransformerClassifier(vocab_size)
+    unfolded = copy.deepcopy(model)
+    for block in unfolded.blocks:
+        block.attention.fold = False
+    models = {
+        OURS: model,
+        "ours, unfolded": unfolded,
+        "hand-packed": PlainClassifier(model, packed=True),
+        "padded, compiled": torch.compile(PlainClassifier(model, packed=False)),
+    }
+    lengths = batch[1]
+    folded_weights = 2 * 128 * 1024 + 2 * 128 * 512
+    block_flops = 6 * folded_weights * lengths.sum() + 14 * 1024 * lengths.square().sum()
+    return Workload(
+        {name: training_step(contender, batch) for name, contender in models.items()},
+        0.1,
+        flops=2 * block_flops.item(),
+        targets={"hand-packed": 2, "padded, compiled": 7},
+    )
+
+
+def encoder(training: bool) -> Workload:
+    lengths = imdb_batch(16)[0][1]
+    real = real_positions(lengths, 512)
+    src, grad = torch.randn(2, 16, 512, 256)
+
+    def contender(package: object, **options: Tensor) -> Contender:
+        torch.manual_seed(0)
+        layer = package.TransformerEncoderLayer(256, 8, 1024, batch_first=True)
+        model = package.TransformerEncoder(layer, 4)
+
+        def run(p: float) -> Sequence[Tensor]:
+            with torch.set_grad_enabled(training):
+                output = model.train(p > 0)(src, **options)[real]
+            if not training:
+                return [output]
+            return output, *torch.autograd.grad(output, model.parameters(), grad[real])
+
+        return run
+
+    contenders = {
+        OURS: contender(tx.nn, lengths=lengths),
+        "ours with a mask": contender(tx.nn, src_key_padding_mask=~real),
+        "torch.nn": contender(nn, src_key_padding_mask=~real),
+    }
+    return Workload(contenders, 0.1 * training, targets={"torch.nn": 1})
+
+
+WORKLOADS = {
+    "reference training step": reference_step,
+    "TransformerEncoder, IMDB lengths, training": lambda: encoder(True),
+    "TransformerEncoder, IMDB lengths, inference": lambda: encoder(False),
+}

@@ -1,0 +1,60 @@
+import pytest
+import torch
+from torch import tensor
+from torch.testing import assert_close
+
+import torchx_ops as tx
+from benchmarks.plain_classifier import PlainClassifier
+from tests.nn.compare import randomize
+from torchx_ops.training.loop import classification_loss
+
+LENGTHS = tensor([9, 1, 4])
+
+
+def small(head_dim=8, **options):
+    sizes = {"width": 8, "heads": 3, "head_dim": head_dim, "feedforward": 16, "max_length": 9}
+    return randomize(tx.models.TransformerClassifier(20, **sizes, **options))
+
+
+def test_defaults_are_the_reference_model():
+    model = tx.models.TransformerClassifier(1000)
+    attention = 3 * 128 * 1024 + (1024 * 128 + 128)
+    block = attention + (128 * 512 + 512) + (512 * 128 + 128) + 4 * 128
+    assert sum(x.numel() for x in model.parameters()) == (1000 + 512) * 128 + 2 * block + 2 * 129
+
+
+@pytest.mark.parametrize("head_dim", [4, 8, 12], ids=["unfolded", "folded", "folded-wide"])
+@pytest.mark.parametrize("packed", [False, True])
+def test_equals_plain_pytorch(head_dim, packed):
+    model, tokens = small(head_dim, dropout=0.0).double(), torch.randint(20, (3, 9))
+    logits = [run(tokens, LENGTHS) for run in (model, PlainClassifier(model, packed=packed))]
+    assert_close(*logits)
+    assert_close(*(torch.autograd.grad(x.sin().sum(), model.parameters()) for x in logits))
+
+
+def test_padding_is_never_read_and_empty_rows_are_allowed():
+    model = small().eval()
+    logits = model(tensor([[3, 4, -100, 10**9], [-1] * 4]), tensor([2, 0]))
+    assert_close(logits, torch.stack([model(tensor([[3, 4]]), tensor([2]))[0], model.head.bias]))
+
+
+def test_compile_vmap_and_autocast():
+    model, tokens = small().eval(), torch.randint(20, (3, 9))
+    expected = model(tokens, LENGTHS)
+    assert_close(
+        torch.compile(model, fullgraph=True, backend="aot_eager")(tokens, LENGTHS), expected
+    )
+    assert_close(torch.vmap(model)(tokens[:, None], LENGTHS[:, None])[:, 0], expected)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_close(model(tokens, LENGTHS).float(), expected, rtol=0.05, atol=0.05)
+
+
+def test_too_long_a_batch_is_refused():
+    with pytest.raises(RuntimeError, match=r"at most 9\), got \(1, 10\)"):
+        small()(torch.zeros(1, 10).long(), tensor([10]))
+
+
+def test_one_logit_trains_with_sigmoid_cross_entropy():
+    logit, labels = tensor([[0.3], [-2.0]]), tensor([1, 0])
+    both = torch.cat([torch.zeros_like(logit), logit], 1)
+    assert_close(classification_loss(logit, labels), classification_loss(both, labels))

@@ -1,0 +1,5 @@
+import sys
+
+from torchx_ops.cli import main
+
+sys.exit(main())
