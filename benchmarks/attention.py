@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torchx_ops as tx
-from benchmarks.workload import OURS, Contender, Workload, forward_backward, imdb_batch
+from benchmarks.workload import OURS, Contender, Workload, forward_backward, imdb_lengths
 from torchx_ops.ops.lengths import real_positions
 
 
@@ -17,7 +17,7 @@ def _flops(scores: float, dim: int) -> float:
 
 
 def ragged(dropout: float, target: float, shape: tuple[int, ...] = (16, 8, 512, 128)) -> Workload:
-    (_, lengths, _), _ = imdb_batch(shape[0])
+    lengths = imdb_lengths(shape[0])
     real = real_positions(lengths, shape[2])[:, None, :, None]
     *operands, grad = torch.randn(4, *shape)
     grad = grad * real

@@ -20,7 +20,8 @@ def main(run: str) -> int:
     if status := cli.main(arguments):
         return status
 
-    model, (batch, _) = TextClassifier.load(Path(run)).model, imdb_batch(64)
+    model = TextClassifier.load(Path(run)).model
+    batch = imdb_batch(model.words.num_embeddings)
     models = {
         "torchx_ops": model,
         "PyTorch, packed by hand": PlainClassifier(model, packed=True),
@@ -28,7 +29,7 @@ def main(run: str) -> int:
     }
     steps = {name: partial(training_step(each, batch), 0.1) for name, each in models.items()}
     seconds = interleaved_seconds(steps, 5)
-    print("\nOne training step on 64 reviews:")
+    print("\nOne training step on 64 texts of IMDB's lengths:")
     for name, time in seconds.items():
         print(f"  {name:<24}{time * 1e3:7.0f} ms  {time / seconds['torchx_ops']:5.1f}×")
     return 0

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 import torchx_ops as tx
 from benchmarks.plain_classifier import PlainClassifier
-from benchmarks.workload import OURS, Contender, Workload, imdb_batch
+from benchmarks.workload import OURS, Contender, Workload, imdb_batch, imdb_lengths
 from torchx_ops.ops.lengths import real_positions
 from torchx_ops.training import loop
 
@@ -23,8 +23,7 @@ def training_step(model: nn.Module, batch: loop.Batch) -> Contender:
 
 
 def reference_step() -> Workload:
-    batch, vocab_size = imdb_batch(64)
-    model = tx.models.TransformerClassifier(vocab_size)
+    model, batch = tx.models.TransformerClassifier(30_000), imdb_batch(30_000)
     unfolded = copy.deepcopy(model)
     for block in unfolded.blocks:
         block.attention.fold = False
@@ -46,7 +45,7 @@ def reference_step() -> Workload:
 
 
 def encoder(training: bool) -> Workload:
-    lengths = imdb_batch(16)[0][1]
+    lengths = imdb_lengths(16)
     real = real_positions(lengths, 512)
     src, grad = torch.randn(2, 16, 512, 256)
 

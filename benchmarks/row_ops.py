@@ -6,14 +6,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torchx_ops as tx
-from benchmarks.workload import OURS, Workload, forward_backward, imdb_batch
+from benchmarks.workload import OURS, Workload, forward_backward, imdb_lengths
 from torchx_ops.ops.lengths import real_positions
 
 
 def masked_softmax(shape: tuple[int, ...], padding: bool) -> Workload:
     scores, grad = torch.randn(2, *shape)
     if padding:
-        keep = real_positions(imdb_batch(shape[0])[0][1], shape[-1])[:, None, None]
+        keep = real_positions(imdb_lengths(shape[0]), shape[-1])[:, None, None]
     else:
         keep = torch.rand(shape[0], 1, *shape[2:]) < 0.8
     hidden = ~keep

@@ -1,14 +1,18 @@
-import functools
-import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from torchx_ops.data import Vocabulary, basic_english, imdb, pad_batch
-
 OURS = "ours"
+
+# The 25,000 training reviews in `basic_english` tokens, cut at 512: the middle of each 64th.
+_IMDB_QUANTILES = (
+    *(47, 59, 69, 78, 88, 97, 107, 115, 121, 127, 131, 135, 138, 141, 144, 146),
+    *(149, 151, 154, 157, 160, 163, 166, 169, 172, 176, 179, 183, 187, 191, 196, 200),
+    *(205, 210, 215, 220, 226, 233, 239, 246, 254, 262, 270, 280, 289, 299, 310, 323),
+    *(335, 349, 364, 380, 398, 415, 438, 465, 494, 512, 512, 512, 512, 512, 512, 512),
+)
 
 # Does the work once with the given dropout probability, and returns what can be checked.
 Contender = Callable[[float], Sequence[Tensor]]
@@ -36,22 +40,13 @@ def forward_backward(
     return run
 
 
-@functools.cache
-def _reviews() -> tuple[imdb.Reviews, Vocabulary]:
-    train, _ = imdb.load("imdb-sample")
-    return train, Vocabulary.build(map(basic_english, train.texts))
+def imdb_lengths(size: int) -> Tensor:
+    """A typical batch's lengths, evenly spread over the quantiles. `size` must divide 64."""
+    step = len(_IMDB_QUANTILES) // size
+    order = torch.randperm(size, generator=torch.Generator().manual_seed(0), device="cpu")
+    return torch.tensor(_IMDB_QUANTILES[step // 2 :: step], device="cpu")[order]
 
 
-def imdb_batch(size: int) -> tuple[tuple[Tensor, Tensor, Tensor], int]:
-    """Real (tokens, lengths, labels), cut at 512 tokens, and the vocabulary's size.
-
-    The reviews lie at even quantiles of length, so the batch is a typical one whatever its size.
-    """
-    reviews, vocabulary = _reviews()
-    ranked = sorted(zip(reviews.texts, reviews.labels, strict=True), key=lambda pair: len(pair[0]))
-    chosen = [ranked[(2 * i + 1) * len(ranked) // (2 * size)] for i in range(size)]
-    random.Random(0).shuffle(chosen)
-    samples = [
-        (torch.tensor(vocabulary(basic_english(text)[:512])), label) for text, label in chosen
-    ]
-    return pad_batch(samples), len(vocabulary)
+def imdb_batch(vocab_size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """(tokens, lengths, labels) of 64 reviews. Only the lengths bear on time, so ids are random."""
+    return torch.randint(vocab_size, (64, 512)), imdb_lengths(64), torch.randint(2, (64,))

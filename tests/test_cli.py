@@ -110,3 +110,8 @@ def test_damaged_run(name, damage, message, run, tmp_path, capsys):
     (folder / name).write_bytes(damage((folder / name).read_bytes()))
     assert main(["predict", str(folder), "texts.csv"]) == 1
     assert message in one_line(capsys)
+
+
+def test_accents_may_be_decomposed(run):
+    composed, decomposed, unknown = TextClassifier.load(run).predict(["café", "cafe\u0301", "cafx"])
+    assert composed[1] == pytest.approx(decomposed[1]) != unknown[1]

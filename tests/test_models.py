@@ -58,3 +58,11 @@ def test_one_logit_trains_with_sigmoid_cross_entropy():
     logit, labels = tensor([[0.3], [-2.0]]), tensor([1, 0])
     both = torch.cat([torch.zeros_like(logit), logit], 1)
     assert_close(classification_loss(logit, labels), classification_loss(both, labels))
+
+
+def test_hooked_projections_are_called_and_not_folded():
+    model, tokens, calls = small().eval(), torch.randint(20, (3, 9)), []
+    expected = model(tokens, LENGTHS)
+    model.blocks[0].attention.key.register_forward_hook(lambda *_: calls.append(1))
+    assert_close(model(tokens, LENGTHS), expected)
+    assert calls == [1]

@@ -3,24 +3,21 @@
 // one tile of scores exists at a time. A task of very few rows (decoding) reads keys in place.
 #include <atomic>
 
-#include "cpu/attention_block.h"
+#include "cpu/attention_operands.h"
 #include "cpu/dropout_row.h"
 
 namespace tx::cpu {
 namespace {
-
-// Up to this many rows, packing the keys would cost more than it saves.
-constexpr int64_t kFewRows = 4;
 
 template <class T>
 class Forward {
  public:
   Forward(const AttentionParams& params, const AttentionPlan& plan)
       : p_(params),
-        packs_(plan.max_rows > kFewRows),
+        packs_(!plan.scores_in_place()),
         block_(params, plan),
         queries_(plan.max_rows, p_.head_dim),
-        staged_keys_(kPanel<T>, std::max(p_.head_dim, p_.value_dim)),
+        staged_keys_(kLanes<T>, std::max(p_.head_dim, p_.value_dim)),
         keys_(packs_ ? plan.max_keys : 0, p_.head_dim),
         key_rows_(kPanel<T>, p_.head_dim),
         values_(packs_ ? round_up(plan.max_keys, kPanel<T>) : 0, p_.value_dim),
@@ -79,31 +76,17 @@ class Forward {
   }
 
   void run_in_place(const KeyTile& tile) {
-    const int64_t rows = block_.size();
-    for (int64_t first = 0; first < tile.size; first += kLanes<T>) {
-      const T* keys[kLanes<T>];
-      read_keys(p_.key, p_.head_dim, tile.begin + first, keys);
-      for (int64_t row = 0; row < rows; ++row) {
-        Vec<T> products[kLanes<T>] = {};
-        for_each_vector<T>(p_.head_dim, [&](int64_t i, auto extent) {
-          const Vec<T> query = load(queries_[row] + i);
-#pragma GCC unroll 16
-          for (int k = 0; k < kLanes<T>; ++k) products[k] += query * load(keys[k] + i, extent);
-        });
-        transpose(products);
-#pragma GCC unroll 16
-        for (int k = 1; k < kLanes<T>; ++k) products[0] += products[k];
-        store(scores_[row] + first, products[0]);
-      }
-    }
+    const int64_t rows = block_.size(), head_dim = p_.head_dim, value_dim = p_.value_dim;
+    score_rows(queries_, rows, head_dim, tile.size, scores_, reader(p_.key, head_dim, tile));
     for (int64_t row = 0; row < rows; ++row) to_weights(row, tile);
+    const auto value_at = reader(p_.value, value_dim, tile);
     for (int64_t first = 0; first < tile.size; first += kLanes<T>) {
       const T* values[kLanes<T>];
-      read_keys(p_.value, p_.value_dim, tile.begin + first, values);
+      for (int k = 0; k < kLanes<T>; ++k) values[k] = value_at(first + k);
       for (int64_t row = 0; row < rows; ++row) {
         const Vec<T> weights = load(scores_[row] + first);
         T* output = outputs_[row];
-        for_each_vector<T>(p_.value_dim, [&](int64_t i, auto extent) {
+        for_each_vector<T>(value_dim, [&](int64_t i, auto extent) {
           Vec<T> sum{};
 #pragma GCC unroll 16
           for (int k = 0; k < kLanes<T>; ++k) sum += weights[k] * load(values[k] + i, extent);
@@ -113,16 +96,19 @@ class Forward {
     }
   }
 
-  TX_INLINE void read_keys(const Heads& tensor, int64_t dim, int64_t first,
-                           const T* (&rows)[kLanes<T>]) {
-    for (int k = 0; k < kLanes<T>; ++k) {
-      if (block_.seen(first + k)) {
-        rows[k] = read(block_.key_row(tensor, first + k), dim, staged_keys_[k]);
-      } else {
-        staged_keys_.clear(k, 1);
-        rows[k] = staged_keys_[k];
-      }
-    }
+  // Gives the row of a key of the tile, valid until kLanes<T> more have been asked for.
+  TX_INLINE auto reader(const Heads& tensor, int64_t dim, const KeyTile& tile) const {
+    const Row first = block_.key_row(tensor, tile.begin);
+    const int64_t stride = tensor.position_stride * size_of(tensor.dtype);
+    return [this, first, stride, dim, begin = tile.begin](int64_t key)
+               TX_INLINE_LAMBDA -> const T* {
+                 const Row row{first.data + key * stride, first.step, first.dtype};
+                 const int64_t slot = key & (kLanes<T> - 1);
+                 if (block_.seen(begin + key)) [[likely]]
+                   return read(row, dim, staged_keys_[slot]);
+                 staged_keys_.clear(slot, 1);
+                 return staged_keys_[slot];
+               };
   }
 
   // Turns a row of scores into unnormalised weights, and rescales what earlier tiles summed.

@@ -5,7 +5,7 @@
 #include <atomic>
 #include <map>
 
-#include "cpu/attention_block.h"
+#include "cpu/attention_operands.h"
 #include "cpu/dropout_row.h"
 
 namespace tx::cpu {
@@ -43,6 +43,7 @@ class Backward {
            const AttentionPlan& plan)
       : p_(params),
         grads_(grads),
+        scores_in_place_(plan.scores_in_place()),
         block_(params, plan),
         queries_(plan.max_rows, p_.head_dim),
         grad_queries_(plan.max_rows, p_.head_dim),
@@ -100,15 +101,21 @@ class Backward {
 
   void pack(int64_t first) {
     key_rows_.fill_panel(first, block_, p_.key, first);
-    keys_.fill_panel(first, key_rows_, first);
+    if (!scores_in_place_) keys_.fill_panel(first, key_rows_, first);
     value_rows_.fill_panel(0, block_, p_.value, first);
     values_.fill_panel(first, value_rows_, 0);
   }
 
   void run_tile(const KeyTile& tile, const KeyGradients<T>& sums, const Heads& grad_mask) {
     const int64_t rows = block_.size();
-    gemm(rows, tile.size, p_.head_dim, queries_.left(), keys_.right(tile.begin),
-         weights_.result(Update::Assign));
+    // Forward's statistics fit only scores that were summed in forward's order.
+    if (scores_in_place_) {
+      score_rows(queries_, rows, p_.head_dim, tile.size, weights_,
+                 [&](int64_t key) { return key_rows_[tile.begin + key]; });
+    } else {
+      gemm(rows, tile.size, p_.head_dim, queries_.left(), keys_.right(tile.begin),
+           weights_.result(Update::Assign));
+    }
     gemm(rows, tile.size, p_.value_dim, grad_outputs_.left(), values_.right(tile.begin),
          grad_scores_.result(Update::Assign));
     for (int64_t row = 0; row < rows; ++row) differentiate_softmax(row, tile, grad_mask);
@@ -156,6 +163,7 @@ class Backward {
 
   const AttentionParams& p_;
   const AttentionGradients& grads_;
+  const bool scores_in_place_;
   QueryBlock<T> block_;
   Matrix<T> queries_, grad_queries_, grad_outputs_, key_rows_, value_rows_;
   TransposedKeys<T> keys_, values_;
@@ -168,7 +176,7 @@ class Backward {
 template <class T>
 void backward(const AttentionParams& p, const AttentionGradients& grads) {
   const AttentionPlan plan = plan_attention(p);
-  const TaskChains chains = chain_tasks(plan, grads.mask, p.batch);
+  const TaskChains chains = chain_tasks(p, plan, grads.mask);
   std::vector<T> mask_copies((chains.copies - 1) * grads.mask_elements);
   std::map<size_t, std::vector<KeyGradients<T>>> partial_sums;  // by first task of a key head
   for (size_t i = 0; i < plan.tasks.size(); ++i) {

@@ -79,12 +79,15 @@ AttentionPlan plan_attention(const AttentionParams& p) {
   return plan;
 }
 
-TaskChains chain_tasks(const AttentionPlan& plan, const Heads& grad_mask, int64_t batch) {
+TaskChains chain_tasks(const AttentionParams& p, const AttentionPlan& plan,
+                       const Heads& grad_mask) {
   TaskChains result{std::vector<size_t>(plan.tasks.size()), {}, 1};
   auto& [order, chains, copies] = result;
   std::iota(order.begin(), order.end(), 0);
-  // The heads of one sequence are cut alike, so its pieces add to different rows.
-  const bool own_rows = grad_mask.position_stride && (grad_mask.batch_stride || batch == 1);
+  // The heads of one sequence are cut alike, so its pieces add to different rows, unless a cut
+  // falls between two heads that share a row.
+  const bool own_rows = grad_mask.position_stride && (grad_mask.batch_stride || p.batch == 1) &&
+                        (grad_mask.head_stride || kBlockRows % p.group() == 0);
   const auto slice = [&](size_t index) {
     const AttentionTask& task = plan.tasks[index];
     return std::tuple(grad_mask.batch_stride ? task.batch : 0,

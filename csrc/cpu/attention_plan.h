@@ -24,6 +24,9 @@ struct AttentionPlan {
   std::vector<AttentionTask> tasks;
   int64_t max_rows;  // of a block
   int64_t max_keys;
+
+  // With so few rows, as in decoding, packing the keys would cost more than it saves.
+  bool scores_in_place() const { return max_rows <= 4; }
 };
 
 AttentionPlan plan_attention(const AttentionParams& params);
@@ -41,6 +44,7 @@ struct TaskChains {
 };
 
 // Without a gradient, each task is a chain of its own.
-TaskChains chain_tasks(const AttentionPlan& plan, const Heads& grad_mask, int64_t batch);
+TaskChains chain_tasks(const AttentionParams& params, const AttentionPlan& plan,
+                       const Heads& grad_mask);
 
 }  // namespace tx::cpu

@@ -14,7 +14,7 @@ OPTIONS = [
     {},
     {"batch_first": True},
     {"batch_first": True, "norm_first": True, "activation": "gelu"},
-    {"bias": False, "activation": torch.tanh, "layer_norm_eps": 0.1},
+    {"bias": False, "activation": nn.Tanh(), "layer_norm_eps": 0.1},
 ]
 LENGTHS = tensor([3, 6, 0, 1])
 HOLES = tensor([[0, 0, 1, 0, 0, 0], [0, 1, 1, 0, 0, 1], [0] * 6, [0] * 5 + [1]]).bool()
@@ -88,7 +88,7 @@ def test_a_layer_takes_lengths_too(options):
 def test_every_submodule_sees_real_tokens_only():
     model, seen = encoder(dropout=0.1), []
     layer = model.layers[1]
-    watched = [layer, layer.self_attn, layer.linear1, layer.dropout, layer.norm2, model.norm]
+    watched = [layer.linear1, layer.dropout, layer.norm2, model.norm]
     for module in watched:
         module.register_forward_hook(lambda _, args, output: seen.append(args[0].shape[:-1]))
     model(batch({}), lengths=LENGTHS)
@@ -121,6 +121,7 @@ def test_replaced_norms_are_used():
     ours, theirs, src = encoder(), encoder(nn), batch({})
     for model in (ours, theirs):
         model.layers[0].norm1 = nn.RMSNorm(8).double()
+        model.layers[0].norm2 = nn.LayerNorm((4, 8), elementwise_affine=False)
     assert_close(ours(src), theirs(src))
 
 
@@ -178,3 +179,42 @@ def test_autocast(norm_first):
 def test_bad_lengths(lengths, message):
     with pytest.raises(RuntimeError, match=f"TransformerEncoder: lengths must .*{message}"):
         encoder()(batch({}), lengths=tensor(lengths))
+
+
+@pytest.mark.parametrize("head_dim", [None, 3])
+def test_our_layer_in_torchs_encoder(head_dim):
+    ours, src = encoder(batch_first=True, head_dim=head_dim).eval(), randn(4, 6, 8).double()
+    mixed = nn.TransformerEncoder(ours.layers[0], 2, ours.norm).eval()
+    mixed.layers = ours.layers
+    with torch.no_grad():
+        assert_close(mixed(src, None, past(LENGTHS)), ours(src, None, past(LENGTHS)))
+
+
+def test_own_head_dim_in_torchs_layer():
+    layer, src = nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True), randn(4, 6, 8)
+    layer.self_attn = tx.nn.MultiheadAttention(8, 2, batch_first=True, head_dim=3)
+    with torch.no_grad():
+        assert_close(layer.train()(src), layer.eval()(src))
+
+
+def test_overridden_blocks_are_used():
+    def halved(kind):
+        return type("Halved", (kind,), {"_ff_block": lambda self, x: kind._ff_block(self, x) / 2})
+
+    ours, theirs = (encoder(p, halved(p.TransformerEncoderLayer)) for p in (tx.nn, nn))
+    src = batch({})
+    assert_close(ours(src), theirs(src))
+    assert_close(ours(src, lengths=LENGTHS)[:3, 0], theirs(src[:3, 0]))
+
+
+def test_hooks_can_capture_attention_weights():
+    model, src, captured = encoder(batch_first=True).eval(), randn(4, 6, 8).double(), []
+    expected = model(src, lengths=LENGTHS)
+    attention = model.layers[0].self_attn
+    attention.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, {**kwargs, "need_weights": True}), with_kwargs=True
+    )
+    attention.register_forward_hook(lambda _, args, output: captured.append(output[1].shape))
+    model.layers[1].register_forward_hook(lambda _, args, output: captured.append(output.shape))
+    assert_close(model(src, lengths=LENGTHS), expected)
+    assert captured == [(4, 6, 6), (4, 6, 8)]

@@ -150,6 +150,7 @@ CASES = [
         lengths=([210, 9, 120], [130, 100, 60]),
     ),
     attention("bias-per-key", (1, 2, 310, 130, 16), mask=lambda: bias(130), is_causal=True),
+    attention("bias-group-of-7", (1, 7, 64, 200, 16), key_heads=1, mask=lambda: bias(64, 200)),
     attention("no-batch", (0, 2, 3, 4, 8)),
     attention("no-queries", (2, 2, 0, 4, 8)),
     attention("no-keys", (2, 2, 3, 0, 8)),

@@ -1,5 +1,6 @@
 """Attention against torch's, on inputs that broke other implementations, and on random shapes."""
 
+import importlib
 import math
 
 import pytest
@@ -242,3 +243,21 @@ def test_random_shapes(device, data):
         **choice({}, {"is_causal": True}, table.BOTTOM_RIGHT),
     )
     check(case, choice(*FLOAT_TYPES), device)
+
+
+@pytest.mark.parametrize("queries", [1, 9])
+def test_huge_scores_keep_their_weights_in_backward(queries, device):
+    query, key, value = (randn(2, 2, n, 64, device=device) for n in (queries, 40, 40))
+    output = tx.attention(1e3 * query, 1e3 * key, value.requires_grad_(), scale=0.3)
+    output.sum().backward()
+    chosen = F.one_hot((query.double() @ key.double().mT).argmax(-1), 40)
+    assert_close(value.grad[..., 0], chosen.sum(2).float())
+
+
+@pytest.mark.parametrize("name", ["causal_upper_left", "causal_lower_right"])
+def test_causal_bias_objects(name):
+    mask = getattr(importlib.import_module("torch.nn.attention.bias"), name)(3, 6)
+    query, key = randn(1, 2, 3, 4), randn(1, 2, 6, 4)
+    assert_close(
+        tx.attention(query, key, key, mask), F.scaled_dot_product_attention(query, key, key, mask)
+    )

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from torchx_ops.data import Vocabulary, basic_english, imdb
+from torchx_ops.data import Vocabulary, imdb
 from torchx_ops.models import TransformerClassifier
 from torchx_ops.training import loop
-from torchx_ops.training.classifier import TextClassifier, claim_folder
+from torchx_ops.training.classifier import TextClassifier, claim_folder, tokenize
 
 
 def _number(kind: type, wanted: str, holds: Callable[[Any], bool]) -> Callable[[str], Any]:
@@ -84,7 +84,7 @@ def run(options: argparse.Namespace) -> None:
     claim_folder(options.out)  # before the training, which a refusal afterwards would waste
     torch.manual_seed(options.seed)
     classifier = TextClassifier(
-        Vocabulary.build(map(basic_english, train.texts)),
+        Vocabulary.build(map(tokenize, train.texts)),
         imdb.LABELS,
         {name: getattr(options, name) for name in _MODEL_OPTIONS},
     )

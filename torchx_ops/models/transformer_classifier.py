@@ -1,8 +1,11 @@
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchx_ops.nn.layout import Layout, layout_for
+from torchx_ops.nn.plain import is_plain
 from torchx_ops.ops.dropout import dropout
 from torchx_ops.ops.dropout_add_layer_norm import dropout_add_layer_norm
 from torchx_ops.ops.dtypes import accumulator
@@ -90,18 +93,18 @@ class SelfAttention(nn.Module):
 
     def forward(self, x: Tensor, layout: Layout) -> Tensor:
         projections = (self.query, self.key, self.value)
-        output_weight = self.output.weight
-        if self.fold:
-            w_q, w_k, w_v = (layer.weight.unflatten(0, (self.heads, -1)) for layer in projections)
-            w_o = output_weight.unflatten(1, (self.heads, -1)).transpose(0, 1)
-            output_weight = (w_o @ w_v).transpose(0, 1).flatten(1)
-            query = F.linear(x, (w_k.mT @ w_q).flatten(0, 1)).unflatten(-1, (self.heads, -1))
-            key = value = x.unsqueeze(-2)
-        else:
-            query, key, value = (layer(x).unflatten(-1, (self.heads, -1)) for layer in projections)
-        p = self.p if self.training else 0.0
-        heads = layout.attend(query, key, value, dropout_p=p, scale=self.head_dim**-0.5)
-        return F.linear(heads.flatten(-2), output_weight, self.output.bias)
+        options: dict[str, Any] = {
+            "dropout_p": self.p * self.training,
+            "scale": self.head_dim**-0.5,
+        }
+        if not (self.fold and all(is_plain(layer, nn.Linear) for layer in self.children())):
+            operands = (layer(x).unflatten(-1, (self.heads, -1)) for layer in projections)
+            return self.output(layout.attend(*operands, **options).flatten(-2))
+        w_q, w_k, w_v = (layer.weight.unflatten(0, (self.heads, -1)) for layer in projections)
+        w_o = self.output.weight.unflatten(1, (self.heads, -1)).transpose(0, 1)
+        query = F.linear(x, (w_k.mT @ w_q).flatten(0, 1)).unflatten(-1, (self.heads, -1))
+        heads = layout.attend(query, x.unsqueeze(-2), x.unsqueeze(-2), **options)
+        return F.linear(heads.flatten(-2), (w_o @ w_v).transpose(0, 1).flatten(1), self.output.bias)
 
 
 def _add_norm(norm: nn.LayerNorm, x: Tensor, residual: Tensor) -> Tensor:

@@ -66,6 +66,12 @@ class MultiheadAttention(nn.MultiheadAttention):
         self.out_proj.reset_parameters()
         self._reset_parameters()
 
+    def _reset_parameters(self) -> None:
+        self._qkv_same_embed_dim = self.in_proj_weight is not None
+        super()._reset_parameters()
+        # Torch's layers go around `forward` if this is set, and assume the standard head width.
+        self._qkv_same_embed_dim &= self.num_heads * self.head_dim == self.embed_dim
+
     def forward(
         self,
         query: Tensor,
@@ -76,21 +82,10 @@ class MultiheadAttention(nn.MultiheadAttention):
         attn_mask: Tensor | None = None,
         average_attn_weights: bool = True,
         is_causal: bool = False,
-        *,
-        layout: Layout | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """`layout` is for the encoder: the inputs are then its tokens, and there are no weights."""
         extra_keys = (self.bias_k is not None) + self.add_zero_attn
-        if attn_mask is not None:  # is_causal is then a hint, which torch takes in this one case
-            is_causal = is_causal and key_padding_mask is None and not (need_weights or extra_keys)
-            attn_mask = None if is_causal else attn_mask
-        if layout is not None:
-            shape = (layout.batch, layout.width, layout.width)
-            mask = self._merge_masks(attn_mask, key_padding_mask, *shape)
-            heads = self._project(query, key, value)
-            output = layout.attend(*heads, mask=mask, dropout_p=self._p(), is_causal=is_causal)
-            return self._combine(output), None
-
+        trusts_hint = key_padding_mask is None and not (need_weights or extra_keys)
+        attn_mask, is_causal = _mask_or_hint(attn_mask, is_causal, trusts_hint)
         self._check_shapes(query, key, value)
         batched = query.dim() == 3
         batch_axis = 0 if self.batch_first or not batched else 1
@@ -130,10 +125,28 @@ class MultiheadAttention(nn.MultiheadAttention):
             return output, weights
         return output[0], None if weights is None else weights[0]
 
+    def attend_to_tokens(
+        self,
+        tokens: Tensor,
+        layout: Layout,
+        mask: Tensor | None,
+        padding: Tensor | None,
+        is_causal: bool,
+    ) -> Tensor:
+        """The encoder's self-attention, with no added keys. Masks index padded positions."""
+        mask, is_causal = _mask_or_hint(mask, is_causal, padding is None)
+        mask = self._merge_masks(mask, padding, layout.batch, layout.width, layout.width)
+        heads = self._project(tokens, tokens, tokens)
+        return self._combine(
+            layout.attend(*heads, mask=mask, dropout_p=self._p(), is_causal=is_causal)
+        )
+
     def _p(self) -> float:
         return self.dropout if self.training else 0.0
 
     def _check_shapes(self, query: Tensor, key: Tensor, value: Tensor) -> None:
+        if query.is_nested or key.is_nested:
+            raise RuntimeError("MultiheadAttention: takes padded tensors, got nested ones")
         widths = (self.embed_dim, self.kdim, self.vdim)
         if not (
             query.dim() == key.dim() == value.dim() in (2, 3)
@@ -141,7 +154,7 @@ class MultiheadAttention(nn.MultiheadAttention):
             and key.shape[:-1] == value.shape[:-1]
             and (
                 query.dim() == 2
-                or query.shape[1 - self.batch_first] == key.shape[1 - self.batch_first]
+                or query.shape[int(not self.batch_first)] == key.shape[int(not self.batch_first)]
             )
         ):
             raise RuntimeError(
@@ -152,7 +165,7 @@ class MultiheadAttention(nn.MultiheadAttention):
 
     def _project(self, *inputs: Tensor) -> list[Tensor]:
         """Query, key and value as (..., heads, head_dim)."""
-        if self._qkv_same_embed_dim:
+        if self.in_proj_weight is not None:
             weights = self.in_proj_weight.chunk(3)
         else:
             weights = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
@@ -203,6 +216,13 @@ class MultiheadAttention(nn.MultiheadAttention):
         scores = (query * self.head_dim**-0.5) @ key.mT
         weights = dropout(masked_softmax(scores, mask, is_causal=is_causal), self._p())
         return weights @ value, weights
+
+
+def _mask_or_hint(
+    mask: Tensor | None, is_causal: bool, trusted: bool
+) -> tuple[Tensor | None, bool]:
+    """Beside a mask, is_causal only hints at it. Torch then uses one of the two, and so do we."""
+    return (None, is_causal) if mask is None or (is_causal and trusted) else (mask, False)
 
 
 def _check_mask(name: str, mask: Tensor, shape: tuple[int, ...]) -> None:

@@ -1,6 +1,7 @@
 import warnings
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -8,8 +9,15 @@ from torch import Tensor, nn
 
 from torchx_ops.nn.attention import MultiheadAttention
 from torchx_ops.nn.layout import Layout, Packed, layout_for
+from torchx_ops.nn.plain import is_plain
 from torchx_ops.ops.dropout import dropout
 from torchx_ops.ops.dropout_add_layer_norm import dropout_add_layer_norm
+
+
+class _Masks(NamedTuple):
+    attention: Tensor | None
+    padding: Tensor | None
+    is_causal: bool
 
 
 class TransformerEncoderLayer(nn.TransformerEncoderLayer):
@@ -55,33 +63,51 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         is_causal: bool = False,
         *,
         lengths: Tensor | None = None,
-        layout: Layout | None = None,
     ) -> Tensor:
-        """Positions past `lengths` come out as 0. With an encoder's `layout`, src is its tokens."""
-        masks = {
-            "attn_mask": src_mask,
-            "key_padding_mask": src_key_padding_mask,
-            "is_causal": is_causal,
-        }
+        """Positions past `lengths` are never read, and come out as 0."""
+        masks = _Masks(src_mask, src_key_padding_mask, is_causal)
+        if src.is_nested:  # from torch's encoder, in inference
+            sizes = [len(row) for row in src.unbind()]
+            padded = self.forward(src.to_padded_tensor(0), *masks, lengths=torch.tensor(sizes))
+            return torch.nested.as_nested_tensor(
+                [x[:n] for x, n in zip(padded, sizes, strict=True)]
+            )
         if lengths is None:
-            return self._encode(src, masks if layout is None else {**masks, "layout": layout})
-        axis = _batch_axis("TransformerEncoderLayer", self, src)
-        layout = layout_for("TransformerEncoderLayer", lengths, src.movedim(axis, 0))
-        tokens = self._encode(layout.pack(src.movedim(axis, 0)), {**masks, "layout": layout})
-        return layout.unpack(tokens).movedim(0, axis).contiguous()
+            return self._encode(src, masks, None)
+        return _on_real_tokens(
+            self, self, src, lengths, lambda x, layout: self._encode(x, masks, layout)
+        )
 
-    def _encode(self, x: Tensor, options: dict[str, Any]) -> Tensor:
-        def attend(x: Tensor) -> Tensor:
-            return self.self_attn(x, x, x, need_weights=False, **options)[0]
-
-        def feed_forward(x: Tensor) -> Tensor:
-            return self.linear2(_drop(self.dropout, self.activation(self.linear1(x))))
-
+    def _encode(self, x: Tensor, masks: _Masks, layout: Layout | None) -> Tensor:
+        """With a layout, x is its tokens."""
+        kind, torchs = type(self), nn.TransformerEncoderLayer
+        if kind._sa_block is not torchs._sa_block or kind._ff_block is not torchs._ff_block:
+            return _run_padded(partial(torchs.forward, self), self, x, masks, layout)
         if self.norm_first:
-            normal, x = _add_norm(self.dropout1, self.norm2, attend(self.norm1(x)), x)
-            return x + _drop(self.dropout2, feed_forward(normal))
-        x = _add_norm(self.dropout1, self.norm1, attend(x), x)[0]
-        return _add_norm(self.dropout2, self.norm2, feed_forward(x), x)[0]
+            attended = self._attend(self.norm1(x), masks, layout)
+            normal, x = _add_norm(self.dropout1, self.norm2, attended, x, return_sum=True)
+            return x + _drop(self.dropout2, self._feed_forward(normal))
+        x = _add_norm(self.dropout1, self.norm1, self._attend(x, masks, layout), x)
+        return _add_norm(self.dropout2, self.norm2, self._feed_forward(x), x)
+
+    def _attend(self, x: Tensor, masks: _Masks, layout: Layout | None) -> Tensor:
+        attention: Any = self.self_attn
+        if is_plain(attention, MultiheadAttention):
+            if layout is None:
+                return attention(
+                    x, x, x, masks.padding, False, masks.attention, is_causal=masks.is_causal
+                )[0]
+            if attention.bias_k is None and not attention.add_zero_attn:
+                return attention.attend_to_tokens(x, layout, *masks)
+
+        def attend(x: Tensor, src_mask: Any, src_key_padding_mask: Any, is_causal: bool) -> Tensor:
+            options = {"attn_mask": src_mask, "key_padding_mask": src_key_padding_mask}
+            return attention(x, x, x, need_weights=False, is_causal=is_causal, **options)[0]
+
+        return _run_padded(attend, self, x, masks, layout)
+
+    def _feed_forward(self, x: Tensor) -> Tensor:
+        return self.linear2(_drop(self.dropout, self.activation(self.linear1(x))))
 
 
 class TransformerEncoder(nn.TransformerEncoder):
@@ -111,34 +137,28 @@ class TransformerEncoder(nn.TransformerEncoder):
     ) -> Tensor:
         """Positions past `lengths` are never read, and come out as 0."""
         padding = src_key_padding_mask
+        masks = _Masks(mask, padding, bool(is_causal))
         if lengths is not None:
-            axis = _batch_axis("TransformerEncoder", self.layers[0], src)
-            layout = layout_for("TransformerEncoder", lengths, src.movedim(axis, 0))
-            tokens = self._run(layout.pack(src.movedim(axis, 0)), mask, padding, is_causal, layout)
-            return layout.unpack(self._finish(tokens)).movedim(0, axis).contiguous()
+            return _on_real_tokens(
+                self,
+                self.layers[0],
+                src,
+                lengths,
+                lambda x, layout: self._finish(self._run(x, masks, layout)),
+            )
         if padding is not None and mask is None and self._torch_skips_padding(src, padding):
             layout = Packed(padding.logical_not(), src.device)
-            return self._finish(
-                layout.unpack(self._run(layout.pack(src), None, None, is_causal, layout))
-            )
-        return self._finish(self._run(src, mask, padding, is_causal, None))
+            tokens = self._run(layout.pack(src), masks._replace(padding=None), layout)
+            return self._finish(layout.unpack(tokens))
+        return self._finish(self._run(src, masks, None))
 
-    def _run(
-        self,
-        x: Tensor,
-        mask: Tensor | None,
-        padding: Tensor | None,
-        is_causal: bool | None,
-        layout: Layout | None,
-    ) -> Tensor:
-        masks = {"src_mask": mask, "src_key_padding_mask": padding, "is_causal": bool(is_causal)}
+    def _run(self, x: Tensor, masks: _Masks, layout: Layout | None) -> Tensor:
+        layer: Any
         for layer in self.layers:
-            if layout is None:
-                x = layer(x, **masks)
-            elif _takes_layout(layer):
-                x = layer(x, **masks, layout=layout)
+            if is_plain(layer, TransformerEncoderLayer):
+                x = layer._encode(x, masks, layout)
             else:
-                x = _run_padded(layer, x, layout, masks)
+                x = _run_padded(layer, layer, x, masks, layout)
         return x
 
     def _finish(self, x: Tensor) -> Tensor:
@@ -169,45 +189,58 @@ class TransformerEncoder(nn.TransformerEncoder):
         return not (self.mask_check and (hidden[:, :-1] > hidden[:, 1:]).any())
 
 
-def _batch_axis(owner: str, layer: Any, src: Tensor) -> int:
+def _on_real_tokens(
+    owner: nn.Module,
+    layer: Any,
+    src: Tensor,
+    lengths: Tensor,
+    run: Callable[[Tensor, Layout], Tensor],
+) -> Tensor:
+    name = type(owner).__name__
     if src.dim() != 3:
-        raise RuntimeError(f"{owner}: lengths need a batched src of 3 axes, got {tuple(src.shape)}")
-    return 0 if layer.self_attn.batch_first else 1
+        raise RuntimeError(f"{name}: lengths need a batched src of 3 axes, got {tuple(src.shape)}")
+    axis = 0 if layer.self_attn.batch_first else 1
+    layout = layout_for(name, lengths, src.movedim(axis, 0))
+    tokens = run(layout.pack(src.movedim(axis, 0)), layout)
+    return layout.unpack(tokens).movedim(0, axis).contiguous()
 
 
-def _takes_layout(layer: nn.Module) -> bool:
-    return (
-        type(layer).forward is TransformerEncoderLayer.forward
-        and type(layer.self_attn).forward is MultiheadAttention.forward  # type: ignore[union-attr]
-    )
+def _run_padded(
+    run: Callable[..., Tensor], layer: Any, x: Tensor, masks: _Masks, layout: Layout | None
+) -> Tensor:
+    """Calls code that is not ours as torch would: on the padded batch, with float masks."""
 
+    def additive(mask: Tensor | None) -> Tensor | None:
+        if mask is None or mask.dtype != torch.bool:
+            return mask
+        return x.new_zeros(mask.shape).masked_fill(mask, -torch.inf)
 
-def _run_padded(layer: Any, tokens: Tensor, layout: Layout, masks: dict[str, Any]) -> Tensor:
-    """Runs a layer of torch's, or the user's own, which needs the padding and a mask for it."""
-    hidden = ~layout.real.to(tokens.device)
-    padding = masks["src_key_padding_mask"]
-    if padding is not None:
-        hidden = padding.masked_fill(hidden, True if padding.dtype == torch.bool else -torch.inf)
-    padded = layout.unpack(tokens)
-    axis = _batch_axis("TransformerEncoder", layer, padded)
-    output = layer(padded.movedim(0, axis), **{**masks, "src_key_padding_mask": hidden})
+    padding = additive(masks.padding)
+    run = partial(run, src_mask=additive(masks.attention), is_causal=masks.is_causal)
+    if layout is None:
+        return run(x, src_key_padding_mask=padding)
+    real = layout.real.to(x.device)
+    padding = (x.new_zeros(()) if padding is None else padding).where(real, -torch.inf)
+    axis = 0 if layer.self_attn.batch_first else 1
+    output = run(layout.unpack(x).movedim(0, axis), src_key_padding_mask=padding)
     return layout.pack(output.movedim(axis, 0))
 
 
-def _is_plain(module: nn.Module, kind: type) -> bool:
-    """Whether a kernel may stand in for the module: nobody has replaced it or hooked into it."""
-    hooks = (module._forward_hooks, module._forward_pre_hooks, module._backward_hooks)
-    return type(module) is kind and not any(hooks)
-
-
 def _drop(module: nn.Dropout, x: Tensor) -> Tensor:
-    return dropout(x, module.p, module.training) if _is_plain(module, nn.Dropout) else module(x)
+    return dropout(x, module.p, module.training) if is_plain(module, nn.Dropout) else module(x)
 
 
-def _add_norm(drop: nn.Dropout, norm: nn.LayerNorm, x: Tensor, residual: Tensor) -> Any:
-    """The norm of drop(x) + residual, and that sum."""
-    if not (_is_plain(drop, nn.Dropout) and _is_plain(norm, nn.LayerNorm)):
-        total = residual + _drop(drop, x)
-        return norm(total), total
-    options: dict[str, Any] = {"p": drop.p, "training": drop.training, "eps": norm.eps}
-    return dropout_add_layer_norm(x, residual, norm.weight, norm.bias, **options, return_sum=True)
+def _add_norm(
+    drop: nn.Dropout, norm: nn.LayerNorm, x: Tensor, residual: Tensor, return_sum: bool = False
+) -> Any:
+    if (
+        is_plain(drop, nn.Dropout)
+        and is_plain(norm, nn.LayerNorm)
+        and len(norm.normalized_shape) == 1
+    ):
+        options: dict[str, Any] = {"p": drop.p, "training": drop.training, "eps": norm.eps}
+        return dropout_add_layer_norm(
+            x, residual, norm.weight, norm.bias, **options, return_sum=return_sum
+        )
+    total = residual + _drop(drop, x)
+    return (norm(total), total) if return_sum else norm(total)

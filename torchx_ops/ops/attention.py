@@ -37,6 +37,12 @@ def attention(
     causality may all be given at once. `causal_align="bottom_right"` lines each row's last query up
     with its last key, for decoding with a cache.
     """
+    if query.is_nested or key.is_nested:
+        raise RuntimeError("attention: takes padded tensors, got nested ones; see varlen_attention")
+    if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":  # it holds no values
+        lower_right = attn_mask.variant.name == "LOWER_RIGHT"  # type: ignore[attr-defined]
+        attn_mask, is_causal = None, True
+        causal_align = "bottom_right" if lower_right else "top_left"
     query, key, value = autocast_down(query), autocast_down(key), autocast_down(value)
     if query_lengths is not None:
         query_lengths = on_device("attention", "query_lengths", query_lengths, query.device)

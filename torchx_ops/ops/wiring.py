@@ -134,6 +134,8 @@ class Op:
 
     def _map_over_batch(self, info: Any, in_dims: Sequence[int | None], *args: Any) -> Any:
         """Runs the kernel on each sample, so that lengths, masks and seeds keep their meaning."""
+        if info.batch_size == 0:
+            raise RuntimeError(f"{self.name}: vmap needs at least one sample, got 0")
         results = []
         for sample in range(info.batch_size):
             pairs = zip(args, in_dims, strict=True)

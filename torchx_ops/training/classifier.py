@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,11 @@ FORMAT_VERSION = 1
 _WEIGHTS, _DESCRIPTION = "model.safetensors", "run.json"
 
 
+def tokenize(text: str) -> list[str]:
+    """`basic_english`, with an accent the same whether it was saved composed or not."""
+    return basic_english(unicodedata.normalize("NFC", text))
+
+
 class TextClassifier:
     """`options` are TransformerClassifier's arguments after the vocabulary size."""
 
@@ -30,9 +36,7 @@ class TextClassifier:
     def encode(self, texts: Sequence[str], labels: Sequence[int]) -> TokenDataset:
         """Keeps as much of the start of each text as the model has positions for."""
         limit = self.model.positions.num_embeddings
-        return TokenDataset(
-            (self.vocabulary(basic_english(text)[:limit]) for text in texts), labels
-        )
+        return TokenDataset((self.vocabulary(tokenize(text)[:limit]) for text in texts), labels)
 
     def predict(self, texts: Sequence[str]) -> list[tuple[str, float]]:
         """The likeliest label of each text, and its probability."""
