@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -7,7 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torchx_ops as tx
-from benchmarks.workload import OURS, Contender, Workload, forward_backward, imdb_lengths
+from benchmarks.workload import (
+    OURS,
+    TOKENS,
+    WORDS,
+    Contender,
+    Workload,
+    forward_backward,
+    imdb_lengths,
+)
 from torchx_ops.ops.lengths import real_positions
 
 
@@ -16,8 +24,13 @@ def _flops(scores: float, dim: int) -> float:
     return 2 * 7 * scores * dim
 
 
-def ragged(dropout: float, target: float, shape: tuple[int, ...] = (16, 8, 512, 128)) -> Workload:
-    lengths = imdb_lengths(shape[0])
+def ragged(
+    quantiles: Sequence[int],
+    dropout: float,
+    target: float,
+    shape: tuple[int, ...] = (16, 8, 512, 128),
+) -> Workload:
+    lengths = imdb_lengths(shape[0], quantiles)
     real = real_positions(lengths, shape[2])[:, None, :, None]
     *operands, grad = torch.randn(4, *shape)
     grad = grad * real
@@ -88,8 +101,10 @@ def decoding(batch: int, heads: int, key_heads: int, keys: int, dim: int) -> Wor
 
 
 WORKLOADS = {
-    "attention 16x8x512x128, IMDB lengths, dropout": partial(ragged, 0.1, 10),
-    "attention 16x8x512x128, IMDB lengths": partial(ragged, 0.0, 3),
+    "attention 16x8x512x128, IMDB words, dropout": partial(ragged, WORDS, 0.1, 10),
+    "attention 16x8x512x128, IMDB tokens, dropout": partial(ragged, TOKENS, 0.1, 10),
+    "attention 16x8x512x128, IMDB words": partial(ragged, WORDS, 0.0, 3),
+    "attention 16x8x512x128, IMDB tokens": partial(ragged, TOKENS, 0.0, 3),
     "attention 16x8x512x64, dropout": partial(dense, (16, 8, 512, 64), 0.1, target=4.5),
     "attention 16x8x512x64, causal": partial(dense, (16, 8, 512, 64), is_causal=True, target=1.8),
     "attention 16x8x512x64": partial(dense, (16, 8, 512, 64), target=1.2),

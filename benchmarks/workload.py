@@ -6,8 +6,15 @@ from torch import Tensor
 
 OURS = "ours"
 
-# The 25,000 training reviews in `basic_english` tokens, cut at 512: the middle of each 64th.
-_IMDB_QUANTILES = (
+# The lengths of IMDB's 25,000 training reviews, cut at 512: the middle of each 64th. In words, 25%
+# of a padded batch's scores are real. In `basic_english` tokens, which count punctuation, 30% are.
+WORDS = (
+    *(41, 51, 59, 68, 76, 85, 93, 102, 108, 112, 115, 118, 121, 123, 125, 128),
+    *(130, 132, 135, 137, 139, 142, 145, 148, 151, 154, 157, 160, 164, 167, 171, 175),
+    *(179, 184, 189, 193, 199, 204, 210, 216, 223, 230, 238, 246, 254, 262, 272, 283),
+    *(295, 308, 320, 334, 350, 367, 386, 409, 434, 463, 495, 512, 512, 512, 512, 512),
+)
+TOKENS = (
     *(47, 59, 69, 78, 88, 97, 107, 115, 121, 127, 131, 135, 138, 141, 144, 146),
     *(149, 151, 154, 157, 160, 163, 166, 169, 172, 176, 179, 183, 187, 191, 196, 200),
     *(205, 210, 215, 220, 226, 233, 239, 246, 254, 262, 270, 280, 289, 299, 310, 323),
@@ -40,11 +47,11 @@ def forward_backward(
     return run
 
 
-def imdb_lengths(size: int) -> Tensor:
+def imdb_lengths(size: int, quantiles: Sequence[int] = TOKENS) -> Tensor:
     """A typical batch's lengths, evenly spread over the quantiles. `size` must divide 64."""
-    step = len(_IMDB_QUANTILES) // size
+    step = len(quantiles) // size
     order = torch.randperm(size, generator=torch.Generator().manual_seed(0), device="cpu")
-    return torch.tensor(_IMDB_QUANTILES[step // 2 :: step], device="cpu")[order]
+    return torch.tensor(quantiles[step // 2 :: step], device="cpu")[order]
 
 
 def imdb_batch(vocab_size: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -67,12 +67,9 @@ class Forward {
   }
 
   void run_packed(const KeyTile& tile) {
-    const int64_t rows = block_.size();
-    gemm(rows, tile.size, p_.head_dim, queries_.left(), keys_.right(tile.begin),
-         scores_.result(Update::Assign));
-    for (int64_t row = 0; row < rows; ++row) to_weights(row, tile);
-    gemm(rows, p_.value_dim, tile.size, scores_.left(), values_.right(tile.begin),
-         outputs_.result(Update::Add));
+    multiply_by_columns(block_, tile, queries_, keys_, scores_);
+    for (int64_t row = 0; row < block_.size(); ++row) to_weights(row, tile);
+    add_weighted_keys(block_, tile, scores_, values_, outputs_);
   }
 
   void run_in_place(const KeyTile& tile) {

@@ -113,18 +113,13 @@ class Backward {
       score_rows(queries_, rows, p_.head_dim, tile.size, weights_,
                  [&](int64_t key) { return key_rows_[tile.begin + key]; });
     } else {
-      gemm(rows, tile.size, p_.head_dim, queries_.left(), keys_.right(tile.begin),
-           weights_.result(Update::Assign));
+      multiply_by_columns(block_, tile, queries_, keys_, weights_);
     }
-    gemm(rows, tile.size, p_.value_dim, grad_outputs_.left(), values_.right(tile.begin),
-         grad_scores_.result(Update::Assign));
+    multiply_by_columns(block_, tile, grad_outputs_, values_, grad_scores_);
     for (int64_t row = 0; row < rows; ++row) differentiate_softmax(row, tile, grad_mask);
-    gemm(tile.size, p_.value_dim, rows, weights_.transposed(), grad_outputs_.right(),
-         sums.value.result(Update::Add, tile.begin));
-    gemm(tile.size, p_.head_dim, rows, grad_scores_.transposed(), queries_.right(),
-         sums.key.result(Update::Add, tile.begin));
-    gemm(rows, p_.head_dim, tile.size, grad_scores_.left(), key_rows_.right(tile.begin),
-         grad_queries_.result(Update::Add));
+    add_weighted_rows(block_, tile, weights_, grad_outputs_, sums.value);
+    add_weighted_rows(block_, tile, grad_scores_, queries_, sums.key);
+    add_weighted_keys(block_, tile, grad_scores_, key_rows_, grad_queries_);
   }
 
   // Turns a row of scores into weights after dropout, and the weights' gradients into the scores'.

@@ -27,6 +27,11 @@ struct KeyTile {
   int64_t size_for(const QueryRow& row) const { return clamp(row.limit - begin, 0, size); }
 };
 
+// A rectangle of a tile's scores.
+struct Band {
+  int64_t row, rows, key, keys;
+};
+
 template <class T>
 class QueryBlock {
  public:
@@ -88,6 +93,21 @@ class QueryBlock {
       if (tile.size == kTileKeys) finish();
     }
     finish();
+  }
+
+  // Calls body(band) on parts of the tile that cover all that is visible. They follow the diagonal
+  // of a causal tile, so the products skip most of what lies above it.
+  template <class Body>
+  TX_INLINE void for_each_band(const KeyTile& tile, Body body) const {
+    constexpr int64_t kStep = std::max(32, kPanel<T>);
+    for (int64_t key = 0, row = 0; key < tile.size;) {
+      while (row + kTileRows < size_ && rows_[row + kTileRows - 1].limit <= tile.begin + key)
+        row += kTileRows;
+      const int64_t end =
+          std::min(round_up(std::max(tile.size_for(rows_[row]), key + 1), kStep), tile.size);
+      body(Band{row, size_ - row, key, end - key});
+      key = end;
+    }
   }
 
   // Adds the mask to the first `size` scores of a row of the tile.

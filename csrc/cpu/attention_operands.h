@@ -12,14 +12,21 @@ class Matrix {
   Matrix(int64_t rows, int64_t columns)
       : columns_(columns), stride_(padded_stride<T>(columns)), data_(rows * stride_) {}
 
+  int64_t columns() const { return columns_; }
   T* operator[](int64_t row) const { return data_ + row * stride_; }
 
-  LeftMatrix<T> left() const { return LeftMatrix<T>::of(data_, stride_); }
-  LeftMatrix<T> transposed() const { return LeftMatrix<T>::transposed(data_, stride_); }
-  RightMatrix<T> right(int64_t row = 0) const { return RightMatrix<T>::of((*this)[row], stride_); }
-  ResultMatrix<T> result(Update update, int64_t row = 0) const {
-    return {(*this)[row], stride_, update};
+  // Operands of gemm, from the given corner on.
+  LeftMatrix<T> left(int64_t row, int64_t column = 0) const {
+    return LeftMatrix<T>::of((*this)[row] + column, stride_);
   }
+  LeftMatrix<T> transposed(int64_t row, int64_t column) const {
+    return LeftMatrix<T>::transposed((*this)[row] + column, stride_);
+  }
+  RightMatrix<T> right(int64_t row) const { return RightMatrix<T>::of((*this)[row], stride_); }
+  ResultMatrix<T> assigned(int64_t row, int64_t column) const {
+    return {(*this)[row] + column, stride_, Update::Assign};
+  }
+  ResultMatrix<T> added_to(int64_t row) const { return {(*this)[row], stride_, Update::Add}; }
 
   TX_INLINE void fill(int64_t row, const Row& source, T factor = 1) const {
     T* to = (*this)[row];
@@ -78,6 +85,36 @@ class TransposedKeys {
   int64_t depth_;
   Buffer<T> data_;
 };
+
+// result = rows keys^T, on a tile.
+template <class T>
+void multiply_by_columns(const QueryBlock<T>& block, const KeyTile& tile, const Matrix<T>& rows,
+                         const TransposedKeys<T>& keys, const Matrix<T>& result) {
+  block.for_each_band(tile, [&](const Band& band) {
+    gemm(band.rows, band.keys, rows.columns(), rows.left(band.row),
+         keys.right(tile.begin + band.key), result.assigned(band.row, band.key));
+  });
+}
+
+// sums += weights keys, on a tile.
+template <class T>
+void add_weighted_keys(const QueryBlock<T>& block, const KeyTile& tile, const Matrix<T>& weights,
+                       const Matrix<T>& keys, const Matrix<T>& sums) {
+  block.for_each_band(tile, [&](const Band& band) {
+    gemm(band.rows, keys.columns(), band.keys, weights.left(band.row, band.key),
+         keys.right(tile.begin + band.key), sums.added_to(band.row));
+  });
+}
+
+// sums += weights^T rows, on a tile.
+template <class T>
+void add_weighted_rows(const QueryBlock<T>& block, const KeyTile& tile, const Matrix<T>& weights,
+                       const Matrix<T>& rows, const Matrix<T>& sums) {
+  block.for_each_band(tile, [&](const Band& band) {
+    gemm(band.keys, rows.columns(), band.rows, weights.transposed(band.row, band.key),
+         rows.right(band.row), sums.added_to(tile.begin + band.key));
+  });
+}
 
 // Scores a few queries against unpacked keys, with vectors along the head dim. key_at(i) gives a
 // row, up to a whole vector of keys.
