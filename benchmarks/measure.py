@@ -14,7 +14,9 @@ import torch
 Call = Callable[[], object]
 
 
-def interleaved_seconds(calls: Mapping[str, Call], budget: float) -> dict[str, float]:
+def interleaved_seconds(
+    calls: Mapping[str, Call], budget: float, pick: Callable[..., float] = statistics.median
+) -> dict[str, float]:
     """The median time of each call. They take turns, so that a noisy moment hits them alike."""
     repeats = {}
     for name, call in calls.items():
@@ -25,7 +27,7 @@ def interleaved_seconds(calls: Mapping[str, Call], budget: float) -> dict[str, f
     while min(map(len, samples.values())) < 3 or time.perf_counter() < deadline:
         for name, call in calls.items():
             samples[name].append(_seconds(call, repeats[name]))
-    return {name: statistics.median(times) for name, times in samples.items()}
+    return {name: pick(times) for name, times in samples.items()}
 
 
 def _seconds(call: Call, repeats: int) -> float:
@@ -56,5 +58,5 @@ def ceilings() -> tuple[float, float]:
     a, product = torch.randn(2, 2048, 2048)
     source, target = torch.randn(2, 2**25)
     calls = {"product": lambda: torch.mm(a, a, out=product), "copy": lambda: target.copy_(source)}
-    seconds = interleaved_seconds(calls, 2)
+    seconds = interleaved_seconds(calls, 2, min)
     return 2 * len(a) ** 3 / seconds["product"], 2 * source.nbytes / seconds["copy"]
