@@ -7,6 +7,7 @@ inline function to another.
 import importlib.util
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -20,6 +21,7 @@ import ninja
 ROOT = Path(__file__).resolve().parent
 CSRC = ROOT / "csrc"
 STABLE_ABI = "0x020b000000000000"  # torch 2.11
+DEFAULT_ARCHITECTURES = "8.0;9.0+PTX"
 AVX2 = ("-mavx2", "-mfma", "-mf16c")
 INSTRUCTION_SETS: dict[str, tuple[str, ...]] = {"baseline": ()}
 if platform.machine() == "x86_64":
@@ -41,6 +43,7 @@ class Library:
     name: str
     objects: tuple[Objects, ...]
     link_flags: tuple[str, ...] = ()
+    linker: tuple[str, ...] = ()  # the C++ compiler, if empty
 
 
 def torch_folder() -> Path:
@@ -73,9 +76,12 @@ def sources(folder: Path, pattern: str = "*.cpp") -> tuple[Path, ...]:
     return tuple(sorted(folder.glob(pattern)))
 
 
-def bindings(name: str, *flags: str) -> Objects:
-    include = ("-isystem", str(torch_folder() / "include"))
-    command = compile_command("-O2", f"-DTORCH_TARGET_VERSION={STABLE_ABI}", *include, *flags)
+def torch_flags() -> tuple[str, ...]:
+    return f"-DTORCH_TARGET_VERSION={STABLE_ABI}", "-isystem", str(torch_folder() / "include")
+
+
+def bindings(name: str, dispatch_key: str, *flags: str) -> Objects:
+    command = compile_command("-O2", *torch_flags(), f"-DTX_DISPATCH_KEY={dispatch_key}", *flags)
     return Objects(name, sources(CSRC), command)
 
 
@@ -85,12 +91,63 @@ def cpu_kernels(name: str, *flags: str) -> Objects:
     return Objects(name, sources(CSRC / "cpu"), compile_command(*arithmetic, *flags))
 
 
+def find_nvcc() -> str | None:
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    if home:
+        return shutil.which("nvcc", path=Path(home, "bin"))
+    return shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin")
+
+
+def architecture_flags(architectures: str) -> list[str]:
+    """For a list in the form of TORCH_CUDA_ARCH_LIST. Cards below 8.0 run the composites."""
+    flags = []
+    for entry in re.findall(r"[^;,\s]+", architectures):
+        match = re.fullmatch(r"(\d+)\.(\d[af]?)(\+PTX)?", entry)
+        if not match:
+            sys.exit(f"TORCH_CUDA_ARCH_LIST needs entries such as 8.0 or 9.0+PTX, got {entry!r}")
+        major, minor, with_ptx = match.groups()
+        if int(major) >= 8:
+            kinds = ("sm", "compute") if with_ptx else ("sm",)
+            flags += [
+                f"-gencode=arch=compute_{major}{minor},code={k}_{major}{minor}" for k in kinds
+            ]
+    return flags or architecture_flags("8.0+PTX")
+
+
+def cuda_library(architectures: str, *flags: str) -> Library:
+    nvcc = find_nvcc()
+    if nvcc is None:
+        sys.exit("the CUDA kernels need nvcc: put it on PATH, or set CUDA_HOME")
+    host = ("-ccbin", compiler()[-1], "-Xcompiler=-fPIC,-fvisibility=hidden")
+    language = ("-std=c++20", "-O3", "--expt-relaxed-constexpr", f"-I{CSRC}")
+    command = (nvcc, *host, *language, *architecture_flags(architectures), *flags)
+    kernels = Objects("cuda", sources(CSRC / "cuda", "*.cu"), command)
+    # The runtime is linked statically and kept private, so it need not match torch's. libtorch
+    # brings in libtorch_cuda wherever there is one, so the build needs no CUDA torch.
+    link_flags = ("--cudart=static", "-Xlinker=--exclude-libs,ALL,--no-as-needed,-ltorch")
+    objects = (kernels, bindings("cuda_bindings", "CUDA", "-DUSE_CUDA"))
+    return Library("cuda", objects, link_flags, (nvcc, *host, "--no-device-link"))
+
+
+def wants_cuda() -> bool:
+    choice = os.environ.get("TORCHX_OPS_CUDA", "")
+    if choice not in ("", "0", "1"):
+        sys.exit(f"TORCHX_OPS_CUDA must be 0 or 1, got {choice!r}")
+    if choice:
+        return choice == "1"
+    return bool(find_nvcc()) and (torch_folder() / "lib/libtorch_cuda.so").exists()
+
+
 def package_libraries() -> list[Library]:
-    shared = bindings("cpu_bindings")
-    return [
+    shared = bindings("cpu_bindings", "CPU")
+    libraries = [
         Library(f"cpu_{name}", (shared, cpu_kernels(name, *flags)))
         for name, flags in INSTRUCTION_SETS.items()
     ]
+    if wants_cuda():
+        architectures = os.environ.get("TORCH_CUDA_ARCH_LIST") or DEFAULT_ARCHITECTURES
+        libraries.insert(0, cuda_library(architectures))  # the longest to build starts first
+    return libraries
 
 
 def build(libraries: Sequence[Library], folder: Path = ROOT / "build/native") -> list[Path]:
@@ -120,6 +177,7 @@ def _write_rules(writer: ninja.Writer, libraries: Sequence[Library]) -> None:
     torch_libraries = (f"-L{torch_folder() / 'lib'}", "-ltorch_cpu")
     for library in libraries:
         inputs = [output for group in library.objects for output in outputs[group]]
-        flags = (*torch_libraries, *library.link_flags, *shlex.split(os.environ.get("LDFLAGS", "")))
-        variables = {"tool": quoted(compiler()), "flags": quoted(flags)}
+        linker = library.linker or (*compiler(), *shlex.split(os.environ.get("LDFLAGS", "")))
+        flags = (*torch_libraries, *library.link_flags)
+        variables = {"tool": quoted(linker), "flags": quoted(flags)}
         writer.build(f"{library.name}.so", "link", inputs, variables=variables)

@@ -18,7 +18,7 @@ class Attention {
  public:
   Attention(const char* op, int64_t rank, const Tensor& query, const Tensor& key,
             const Tensor& value, const OptionalTensor& seed, double dropout_p, double scale,
-            int64_t causal)
+            int64_t causal, bool allow_tf32)
       : call_(op, query), query_(query), key_(key), value_(value), packed_(rank == 3) {
     call_.require(query.dim() == rank && key.dim() == rank && value.dim() == rank,
                   "query, key and value must be ",
@@ -42,6 +42,7 @@ class Attention {
     params_.key = heads(key);
     params_.value = heads(value);
     params_.scale = scale;
+    params_.allow_tf32 = allow_tf32;
     params_.causal = Causal(causal);
     params_.dropout = call_.dropout(seed, dropout_p);
   }
@@ -74,7 +75,7 @@ class Attention {
     params_.output = heads(output);
     params_.stats = heads(stats);
     if (has_work()) {
-      attention_forward(params_);
+      attention_forward(params_, call_.device());
     } else {
       for (const Tensor& result : {output, stats}) torch::stable::fill_(result, 0);
     }
@@ -97,7 +98,8 @@ class Attention {
       tx::attention_backward(
           params_,
           {heads(grad_output), heads(grad_query), heads(grad_key), heads(grad_value),
-           grad_mask ? broadcast_heads(*grad_mask) : Heads{}, grad_mask ? grad_mask->numel() : 0});
+           grad_mask ? broadcast_heads(*grad_mask) : Heads{}, grad_mask ? grad_mask->numel() : 0},
+          call_.device());
     } else {
       for (const Tensor& grad : {grad_query, grad_key, grad_value}) torch::stable::fill_(grad, 0);
     }
@@ -185,8 +187,8 @@ class Attention {
 std::tuple<Tensor, Tensor> attention(Tensor query, Tensor key, Tensor value, OptionalTensor mask,
                                      OptionalTensor query_lengths, OptionalTensor key_lengths,
                                      OptionalTensor seed, double dropout_p, double scale,
-                                     int64_t causal) {
-  return Attention("attention", 4, query, key, value, seed, dropout_p, scale, causal)
+                                     int64_t causal, bool allow_tf32) {
+  return Attention("attention", 4, query, key, value, seed, dropout_p, scale, causal, allow_tf32)
       .padded(mask, query_lengths, key_lengths)
       .forward();
 }
@@ -194,8 +196,10 @@ std::tuple<Tensor, Tensor> attention(Tensor query, Tensor key, Tensor value, Opt
 std::tuple<Tensor, Tensor, Tensor, Tensor> attention_backward(
     Tensor grad_output, Tensor output, Tensor stats, Tensor query, Tensor key, Tensor value,
     OptionalTensor mask, OptionalTensor query_lengths, OptionalTensor key_lengths,
-    OptionalTensor seed, double dropout_p, double scale, int64_t causal, bool mask_needs_grad) {
-  Attention op("attention_backward", 4, query, key, value, seed, dropout_p, scale, causal);
+    OptionalTensor seed, double dropout_p, double scale, int64_t causal, bool allow_tf32,
+    bool mask_needs_grad) {
+  Attention op("attention_backward", 4, query, key, value, seed, dropout_p, scale, causal,
+               allow_tf32);
   op.padded(mask, query_lengths, key_lengths);
   const Tensor grad_mask = op.mask_gradient(mask, mask_needs_grad);
   return std::tuple_cat(
@@ -207,8 +211,9 @@ std::tuple<Tensor, Tensor> varlen_attention(Tensor query, Tensor key, Tensor val
                                             Tensor query_offsets, Tensor key_offsets,
                                             int64_t max_query_length, int64_t max_key_length,
                                             OptionalTensor seed, double dropout_p, double scale,
-                                            int64_t causal) {
-  return Attention("varlen_attention", 3, query, key, value, seed, dropout_p, scale, causal)
+                                            int64_t causal, bool allow_tf32) {
+  return Attention("varlen_attention", 3, query, key, value, seed, dropout_p, scale, causal,
+                   allow_tf32)
       .packed(query_offsets, key_offsets, max_query_length, max_key_length)
       .forward();
 }
@@ -216,9 +221,9 @@ std::tuple<Tensor, Tensor> varlen_attention(Tensor query, Tensor key, Tensor val
 std::tuple<Tensor, Tensor, Tensor> varlen_attention_backward(
     Tensor grad_output, Tensor output, Tensor stats, Tensor query, Tensor key, Tensor value,
     Tensor query_offsets, Tensor key_offsets, int64_t max_query_length, int64_t max_key_length,
-    OptionalTensor seed, double dropout_p, double scale, int64_t causal) {
+    OptionalTensor seed, double dropout_p, double scale, int64_t causal, bool allow_tf32) {
   return Attention("varlen_attention_backward", 3, query, key, value, seed, dropout_p, scale,
-                   causal)
+                   causal, allow_tf32)
       .packed(query_offsets, key_offsets, max_query_length, max_key_length)
       .backward(grad_output, output, stats);
 }
@@ -231,7 +236,7 @@ std::tuple<Tensor, Tensor, Tensor> varlen_attention_backward(
 #define PADDED "Tensor? mask, Tensor? query_lengths, Tensor? key_lengths, "
 #define PACKED \
   "Tensor query_offsets, Tensor key_offsets, SymInt max_query_length, SymInt max_key_length, "
-#define OPTIONS "Tensor? seed, float dropout_p, float scale, int causal"
+#define OPTIONS "Tensor? seed, float dropout_p, float scale, int causal, bool allow_tf32"
 
 TX_REGISTER(attention, "(" OPERANDS PADDED OPTIONS ") -> (Tensor, Tensor)")
 TX_REGISTER(attention_backward, "(" RESULTS OPERANDS PADDED OPTIONS

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/causal.h"
+#include "common/device.h"
 #include "common/dropout_bits.h"
 #include "common/rows.h"
 
@@ -15,9 +16,12 @@ struct Heads {
 
   TX_SHARED explicit operator bool() const { return data != nullptr; }
 
+  TX_SHARED int64_t offset(int64_t batch, int64_t head, int64_t position) const {
+    return batch * batch_stride + head * head_stride + position * position_stride;
+  }
+
   TX_SHARED Row row(int64_t batch, int64_t head, int64_t position) const {
-    const int64_t offset = batch * batch_stride + head * head_stride + position * position_stride;
-    return {data + offset * size_of(dtype), step, dtype};
+    return {data + offset(batch, head, position) * size_of(dtype), step, dtype};
   }
 };
 
@@ -62,6 +66,7 @@ struct AttentionParams {
   double scale;
   Causal causal;
   DropoutRule dropout;
+  bool allow_tf32;  // a GPU may round the operands of float32 products to 11 bits
 
   TX_SHARED int64_t group() const { return heads / key_heads; }
 
@@ -77,7 +82,8 @@ struct AttentionGradients {
   int64_t mask_elements;
 };
 
-void attention_forward(const AttentionParams& params);
-void attention_backward(const AttentionParams& params, const AttentionGradients& grads);
+void attention_forward(const AttentionParams& params, const Device& device);
+void attention_backward(const AttentionParams& params, const AttentionGradients& grads,
+                        const Device& device);
 
 }  // namespace tx

@@ -81,6 +81,22 @@ int64_t broadcast_stride(const Tensor& tensor, int64_t axis) {
 
 Call::Call(const char* op, const Tensor& first) : op_(op), device_index_(first.get_device_index()) {
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(first.get(), &device_type_));
+#ifdef USE_CUDA
+  require(device_type_ == aoti_torch_device_type_cuda(),
+          "needs all tensors on one device, but the first is not on a GPU and another is");
+  guard_.emplace(device_index_);
+#endif
+}
+
+Device Call::device() {
+  void* stream = nullptr;
+#ifdef USE_CUDA
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device_index_, &stream));
+#endif
+  // Torch hands freed memory only to later work on this stream, so kernels may outlast the call.
+  return {op_, device_index_, stream, [this](int64_t bytes) {
+            return data_of(temporaries_.emplace_back(empty({bytes}, Dtype::Bool)));
+          }};
 }
 
 void Call::require_device(const char* name, const Tensor& tensor) const {

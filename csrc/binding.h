@@ -1,6 +1,7 @@
 // What every op's binding needs from torch: checks, allocation and views, on the stable ABI alone.
 #pragma once
 
+#include <torch/csrc/stable/accelerator.h>
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 
@@ -9,6 +10,7 @@
 #include <stdexcept>
 #include <vector>
 
+#include "common/device.h"
 #include "common/dropout_bits.h"
 #include "common/rows.h"
 
@@ -29,7 +31,8 @@ std::ostream& operator<<(std::ostream& stream, ShapeOf shape);
 std::ostream& operator<<(std::ostream& stream, TypeOf type);
 inline ShapeOf shape(const Tensor& tensor) { return {tensor.sizes()}; }
 
-// One call of an op. Its errors name the op, and its tensors are on the device of the first one.
+// One call of an op. Its errors name the op, and its tensors are on the device of the first one,
+// which is the current device while the call lasts.
 class Call {
  public:
   Call(const char* op, const Tensor& first);
@@ -60,6 +63,8 @@ class Call {
   // The tensor's elements in order: its own memory, or a copy that lives as long as this call.
   char* contiguous(const Tensor& tensor);
 
+  Device device();
+
   bool on_host() const { return device_type_ == aoti_torch_device_type_cpu(); }
 
  private:
@@ -67,6 +72,7 @@ class Call {
 
   const char* op_;
   int32_t device_type_, device_index_;
+  std::optional<torch::stable::accelerator::DeviceGuard> guard_;
   std::vector<Tensor> temporaries_;
 };
 
@@ -79,8 +85,16 @@ int64_t broadcast_stride(const Tensor& tensor, int64_t axis);
 
 }  // namespace tx
 
-#define TX_REGISTER(name, signature)                                                   \
-  STABLE_TORCH_LIBRARY_FRAGMENT(torchx_ops, library) { library.def(#name signature); } \
-  STABLE_TORCH_LIBRARY_IMPL(torchx_ops, CPU, library) {                                \
-    library.impl(#name, TORCH_BOX(&tx::binding::name));                                \
+// The bindings are compiled once for each device. The CPU library, always loaded, defines the ops.
+#ifdef USE_CUDA
+#define TX_DEFINE(schema)
+#else
+#define TX_DEFINE(schema) \
+  STABLE_TORCH_LIBRARY_FRAGMENT(torchx_ops, library) { library.def(schema); }
+#endif
+
+#define TX_REGISTER(name, signature)                                \
+  TX_DEFINE(#name signature)                                        \
+  STABLE_TORCH_LIBRARY_IMPL(torchx_ops, TX_DISPATCH_KEY, library) { \
+    library.impl(#name, TORCH_BOX(&tx::binding::name));             \
   }

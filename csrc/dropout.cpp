@@ -11,7 +11,8 @@ Tensor dropout(Tensor x, Tensor seed, double p) {
   const DropoutRule rule = call.dropout(seed, p);
   call.require(bool(rule), "the kernel needs a probability above 0, got ", p);
   const Tensor output = call.empty(x.sizes(), dtype);
-  if (x.numel() > 0) dropout_forward({x.numel(), dtype, call.contiguous(x), data_of(output), rule});
+  if (x.numel() == 0) return output;
+  dropout_forward({x.numel(), dtype, call.contiguous(x), data_of(output), rule}, call.device());
   return output;
 }
 

@@ -1,6 +1,7 @@
 // Elementwise dropout. Its own backward, since the mask is a function of the seed.
 #pragma once
 
+#include "common/device.h"
 #include "common/dropout_bits.h"
 
 namespace tx {
@@ -16,6 +17,6 @@ struct DropoutParams {
   DropoutRule dropout;
 };
 
-void dropout_forward(const DropoutParams& params);
+void dropout_forward(const DropoutParams& params, const Device& device);
 
 }  // namespace tx

@@ -41,7 +41,7 @@ std::tuple<Tensor, Tensor> dropout_add_layer_norm(Tensor x, Tensor residual, Opt
                           .sum = keep_sum ? call.rows(sum, sizes) : Rows{},
                           .eps = eps,
                           .dropout = call.dropout(seed, p)};
-  if (params.rows > 0) dropout_add_layer_norm_forward(params);
+  if (params.rows > 0) dropout_add_layer_norm_forward(params, call.device());
   return {output, sum};
 }
 
@@ -74,7 +74,7 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> dropout_add_layer_norm_backward(
                                   .eps = eps,
                                   .dropout = dropout};
   if (params.rows > 0) {
-    tx::dropout_add_layer_norm_backward(params);
+    tx::dropout_add_layer_norm_backward(params, call.device());
   } else {
     for (const Tensor& grad : {grad_weight, grad_bias}) torch::stable::fill_(grad, 0);
   }

@@ -1,6 +1,7 @@
 // sum = dropout(x) + residual; output = layer_norm(sum) * weight + bias, along rows.
 #pragma once
 
+#include "common/device.h"
 #include "common/dropout_bits.h"
 #include "common/rows.h"
 
@@ -29,7 +30,7 @@ struct NormBackwardParams {
   DropoutRule dropout;
 };
 
-void dropout_add_layer_norm_forward(const NormParams& params);
-void dropout_add_layer_norm_backward(const NormBackwardParams& params);
+void dropout_add_layer_norm_forward(const NormParams& params, const Device& device);
+void dropout_add_layer_norm_backward(const NormBackwardParams& params, const Device& device);
 
 }  // namespace tx

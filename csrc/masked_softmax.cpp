@@ -6,7 +6,7 @@ namespace tx::binding {
 namespace {
 
 Tensor masked_softmax(Tensor scores, OptionalTensor mask, double scale, bool is_causal) {
-  const Call call("masked_softmax", scores);
+  Call call("masked_softmax", scores);
   const Dtype dtype = call.floating("scores", scores);
   const Sizes sizes = scores.sizes();
   call.require(scores.dim() >= 1 + is_causal, "scores must be ",
@@ -21,12 +21,13 @@ Tensor masked_softmax(Tensor scores, OptionalTensor mask, double scale, bool is_
                           .mask = call.rows(mask, sizes),
                           .weights = call.rows(weights, sizes),
                           .scale = scale,
-                          .causal = is_causal ? Causal::TopLeft : Causal::None});
+                          .causal = is_causal ? Causal::TopLeft : Causal::None},
+                         call.device());
   return weights;
 }
 
 Tensor masked_softmax_backward(Tensor grad_weights, Tensor weights, double scale) {
-  const Call call("masked_softmax_backward", weights);
+  Call call("masked_softmax_backward", weights);
   const Dtype dtype = call.floating("weights", weights);
   const Sizes sizes = weights.sizes();
   call.require(weights.dim() >= 1, "weights must be (..., keys), got ", shape(weights));
@@ -38,7 +39,8 @@ Tensor masked_softmax_backward(Tensor grad_weights, Tensor weights, double scale
                                .grad_weights = call.rows(grad_weights, sizes),
                                .weights = call.rows(weights, sizes),
                                .grad_scores = call.rows(grad_scores, sizes),
-                               .scale = scale});
+                               .scale = scale},
+                              call.device());
   return grad_scores;
 }
 

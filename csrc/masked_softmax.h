@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/causal.h"
+#include "common/device.h"
 #include "common/rows.h"
 
 namespace tx {
@@ -22,7 +23,7 @@ struct MaskedSoftmaxBackwardParams {
   double scale;
 };
 
-void masked_softmax_forward(const MaskedSoftmaxParams& params);
-void masked_softmax_backward(const MaskedSoftmaxBackwardParams& params);
+void masked_softmax_forward(const MaskedSoftmaxParams& params, const Device& device);
+void masked_softmax_backward(const MaskedSoftmaxBackwardParams& params, const Device& device);
 
 }  // namespace tx

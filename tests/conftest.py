@@ -2,11 +2,18 @@ import hypothesis
 import pytest
 import torch
 
+from tests.emulator import emulated_gpu
 from torchx_ops.ops import library
 
 pytest.register_assert_rewrite("tests.ops.harness")
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture],
+)
 hypothesis.settings.load_profile("seeded")
 
 
@@ -19,6 +26,23 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(scope="module")
-def device():
-    return "cpu"
+def pytest_generate_tests(metafunc):
+    """A test that takes `device` runs on each. A kernel's test runs on both emulated GPUs too."""
+    if "device" not in metafunc.fixturenames:
+        return
+    marks = {mark.name for mark in metafunc.definition.iter_markers()}
+    devices = ["cpu"]
+    if torch.cuda.is_available():
+        devices.append(pytest.param("cuda", marks=pytest.mark.cuda))
+    if "kernel" in marks and "large" not in marks:
+        devices += [pytest.param(f"emulated{i}", marks=pytest.mark.emulated) for i in range(2)]
+    metafunc.parametrize("device", devices, indirect=True)
+
+
+@pytest.fixture
+def device(request):
+    if request.param.startswith("emulated"):
+        with emulated_gpu(int(request.param[-1])):
+            yield "cpu"
+    else:
+        yield request.param

@@ -7,7 +7,7 @@
 #ifdef __CUDACC__
 #define TX_SHARED __host__ __device__ __forceinline__
 #else
-#define TX_SHARED inline
+#define TX_SHARED inline __attribute__((always_inline))
 #endif
 
 namespace tx {
@@ -21,6 +21,12 @@ TX_SHARED constexpr int size_of(Dtype dtype) {
 // The type in which kernels compute on a given element type.
 TX_SHARED constexpr Dtype accumulator_of(Dtype dtype) {
   return dtype == Dtype::Float64 ? Dtype::Float64 : Dtype::Float32;
+}
+
+// Calls body(T{}) with the compute type for `dtype`.
+template <class Body>
+void with_compute_type(Dtype dtype, Body body) {
+  dtype == Dtype::Float64 ? body(double{}) : body(float{});
 }
 
 TX_SHARED constexpr int64_t ceil_div(int64_t n, int64_t d) { return (n + d - 1) / d; }

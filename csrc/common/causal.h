@@ -12,4 +12,10 @@ TX_SHARED int64_t key_limit(Causal causal, int64_t query, int64_t queries, int64
   return clamp(query + 1 + (causal == Causal::BottomRight ? keys - queries : 0), 0, keys);
 }
 
+// The first query whose limit lies past the key, if there is one.
+TX_SHARED int64_t first_query(Causal causal, int64_t key, int64_t queries, int64_t keys) {
+  if (causal == Causal::None) return 0;
+  return clamp(key - (causal == Causal::BottomRight ? keys - queries : 0), 0, queries);
+}
+
 }  // namespace tx

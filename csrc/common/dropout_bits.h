@@ -35,6 +35,11 @@ struct DropoutRule {
 
   TX_SHARED explicit operator bool() const { return seed != nullptr; }
 
+  // `half` is the column's place in its pair.
+  TX_SHARED bool keeps(uint32_t draws, int half) const {
+    return int32_t(half ? draws >> 16 : draws & 0xFFFF) >= threshold;
+  }
+
   TX_SHARED RowKey key(uint64_t row) const {
     const uint64_t bits = mix64(mix64(*seed) + row * 0x9E3779B97F4A7C15ull);
     return {uint32_t(bits), uint32_t(bits >> 32)};

@@ -148,7 +148,7 @@ class Forward {
 }  // namespace
 }  // namespace tx::cpu
 
-void tx::attention_forward(const AttentionParams& p) {
+void tx::attention_forward(const AttentionParams& p, const Device&) {
   using namespace cpu;
   const AttentionPlan plan = plan_attention(p);
   std::atomic<size_t> next = 0;

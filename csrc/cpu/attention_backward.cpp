@@ -219,6 +219,7 @@ void backward(const AttentionParams& p, const AttentionGradients& grads) {
 }  // namespace
 }  // namespace tx::cpu
 
-void tx::attention_backward(const AttentionParams& p, const AttentionGradients& grads) {
-  cpu::with_compute_type(p.query.dtype, [&]<class T>(T) { cpu::backward<T>(p, grads); });
+void tx::attention_backward(const AttentionParams& p, const AttentionGradients& grads,
+                            const Device&) {
+  with_compute_type(p.query.dtype, [&]<class T>(T) { cpu::backward<T>(p, grads); });
 }

@@ -3,10 +3,11 @@
 
 #include <span>
 
+#include "common/softmax.h"
 #include "cpu/attention_plan.h"
+#include "cpu/exp.h"
 #include "cpu/gemm.h"
 #include "cpu/rows.h"
-#include "cpu/softmax.h"
 
 namespace tx::cpu {
 

@@ -28,7 +28,7 @@ void drop_rows(const DropoutParams& p, int64_t begin, int64_t end) {
 }  // namespace
 }  // namespace tx::cpu
 
-void tx::dropout_forward(const DropoutParams& p) {
+void tx::dropout_forward(const DropoutParams& p, const Device&) {
   using namespace cpu;
   const int64_t rows = ceil_div(p.size, kRowLength);
   with_compute_type(p.dtype, [&]<class T>(T) {

@@ -117,7 +117,7 @@ void backward_rows(const NormBackwardParams& p, int64_t begin, int64_t end, T* t
 }  // namespace
 }  // namespace tx::cpu
 
-void tx::dropout_add_layer_norm_forward(const NormParams& p) {
+void tx::dropout_add_layer_norm_forward(const NormParams& p, const Device&) {
   using namespace cpu;
   with_compute_type(p.output.dtype, [&]<class T>(T) {
     share_rows(row_workers(p.rows, p.columns), p.rows,
@@ -125,7 +125,7 @@ void tx::dropout_add_layer_norm_forward(const NormParams& p) {
   });
 }
 
-void tx::dropout_add_layer_norm_backward(const NormBackwardParams& p) {
+void tx::dropout_add_layer_norm_backward(const NormBackwardParams& p, const Device&) {
   using namespace cpu;
   with_compute_type(p.sum.dtype, [&]<class T>(T) {
     const int64_t workers = row_workers(p.rows, p.columns), stride = round_up(p.columns, 16);

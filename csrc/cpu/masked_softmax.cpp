@@ -2,8 +2,9 @@
 // on one row in cache, and stop at its last visible column.
 #include "masked_softmax.h"
 
+#include "common/softmax.h"
+#include "cpu/exp.h"
 #include "cpu/rows.h"
-#include "cpu/softmax.h"
 
 namespace tx::cpu {
 namespace {
@@ -56,17 +57,15 @@ void backward_rows(const MaskedSoftmaxBackwardParams& p, int64_t begin, int64_t 
   for (int64_t row = begin; row < end; ++row) {
     const T* grads = read<T>(p.grad_weights[row], p.columns, grad_buffer);
     const T* weights = read<T>(p.weights[row], p.columns, weights_buffer);
-    // A loss such as the entropy has an infinite slope at a weight of 0, which must not spread.
-    const auto weighted = [&](int64_t i, auto extent, T offset) {
-      const Vec<T> weight = load(weights + i, extent);
-      return weight == 0 ? weight : weight * (load(grads + i, extent) - offset);
+    const auto term = [&](int64_t i, auto extent, T offset) {
+      return weighted(load(weights + i, extent), load(grads + i, extent) - offset);
     };
     const T mean =
-        sum_over<T>(p.columns, [&](int64_t i, auto extent) { return weighted(i, extent, 0); });
+        sum_over<T>(p.columns, [&](int64_t i, auto extent) { return term(i, extent, 0); });
     const Row grad_scores = p.grad_scores[row];
     T* result = destination<T>(grad_scores, grad_buffer);
     for_each_vector<T>(p.columns, [&](int64_t i, auto extent) {
-      store(result + i, weighted(i, extent, mean) * scale, extent);
+      store(result + i, term(i, extent, mean) * scale, extent);
     });
     write(grad_scores, p.columns, result);
   }
@@ -75,7 +74,7 @@ void backward_rows(const MaskedSoftmaxBackwardParams& p, int64_t begin, int64_t 
 }  // namespace
 }  // namespace tx::cpu
 
-void tx::masked_softmax_forward(const MaskedSoftmaxParams& p) {
+void tx::masked_softmax_forward(const MaskedSoftmaxParams& p, const Device&) {
   using namespace cpu;
   with_compute_type(p.scores.dtype, [&]<class T>(T) {
     share_rows(row_workers(p.rows, p.columns), p.rows,
@@ -83,7 +82,7 @@ void tx::masked_softmax_forward(const MaskedSoftmaxParams& p) {
   });
 }
 
-void tx::masked_softmax_backward(const MaskedSoftmaxBackwardParams& p) {
+void tx::masked_softmax_backward(const MaskedSoftmaxBackwardParams& p, const Device&) {
   using namespace cpu;
   with_compute_type(p.weights.dtype, [&]<class T>(T) {
     share_rows(row_workers(p.rows, p.columns), p.rows,

@@ -87,12 +87,6 @@ inline void write_zeros(const Row& row, int64_t size) {
   std::memset(row.data, 0, size * size_of(row.dtype));
 }
 
-// Calls body(T{}) with the compute type for `dtype`.
-template <class Body>
-void with_compute_type(Dtype dtype, Body body) {
-  dtype == Dtype::Float64 ? body(double{}) : body(float{});
-}
-
 // How many threads share rows of equal cost.
 inline int64_t row_workers(int64_t rows, int64_t columns) {
   constexpr double kRowOverhead = 32, kGrain = 16384;  // in elements

@@ -112,6 +112,7 @@ CASES = [
     attention("head-dim-1", (2, 2, 33, 47, 1)),
     attention("head-dim-24", (2, 2, 70, 90, 24), value_dim=40),
     attention("head-dim-128", (1, 2, 130, 150, 128), dropout_p=0.1),
+    attention("head-dim-160", (1, 1, 40, 70, 160), value_dim=72, mask=lambda: bias(40, 70)),
     attention("head-dim-256", (1, 1, 70, 90, 256), is_causal=True),
     attention("head-dim-300", (1, 1, 20, 40, 300)),
     attention("causal", (1, 2, 310, 310, 32), is_causal=True),
@@ -129,6 +130,15 @@ CASES = [
     attention("decode", (3, 2, 1, 531, 64), lengths=([1, 1, 1], [531, 7, 300]), **BOTTOM_RIGHT),
     attention("decode-grouped", (2, 8, 1, 300, 21), key_heads=2, mask=lambda: bias(2, 8, 1, 300)),
     attention("decode-dropout", (2, 2, 3, 280, 16), dropout_p=0.2, mask=lambda: keep(3, 280)),
+    attention(
+        "decode-long",
+        (3, 4, 2, 1100, 32),
+        key_heads=2,
+        mask=lambda: padding(1100, (600, 1100), (0, 1100), (0, 0)),
+        lengths=([2, 1, 2], [1100, 700, 300]),
+        dropout_p=0.2,
+        **BOTTOM_RIGHT,
+    ),
     attention(
         "padding-mask", (3, 2, 40, 400, 16), mask=lambda: padding(400, (0, 90), (290, 400), (0, 0))
     ),
@@ -160,6 +170,8 @@ CASES = [
     varlen("self", [130, 1, 0, 270, 33], [130, 1, 0, 270, 33], 2, 2, 32, dropout_p=0.1),
     varlen("cross", [40, 100, 7], [270, 0, 19], 4, 2, 24, spare=5, **BOTTOM_RIGHT),
     varlen("decode", [1, 1, 1], [270, 3, 64], 2, 2, 64),
+    varlen("many", [3, 0, 20, 1] * 11, [5, 2, 0, 70] * 11, 2, 1, 8, spare=70),
+    varlen("wide", [5, 0, 40], [35, 3, 6], 2, 1, 260, spare=2, dropout_p=0.1, is_causal=True),
     varlen("no-tokens", [0, 0], [0, 0], 2, 2, 8),
     softmax("tiny", (2, 3, 4), lambda: keep(2, 1, 4), small=True, scale=0.5),
     softmax("tiny-bias", (2, 3, 4), lambda: bias(3, 4), small=True, scale=2.0, is_causal=True),

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from torchx_ops.ops.dropout_bits import draw_seed, drop
 from torchx_ops.ops.dtypes import accumulator, autocast_down
-from torchx_ops.ops.lengths import on_device, real_positions
+from torchx_ops.ops.lengths import lengths_on_device, real_positions
 from torchx_ops.ops.masked_softmax import softmax_where, unmasked
+from torchx_ops.ops.tracing import constant_when_compiled
 from torchx_ops.ops.wiring import Gradients, Op, composite_gradients
 
 # The values of Causal in csrc/common/causal.h.
@@ -45,9 +46,9 @@ def attention(
         causal_align = "bottom_right" if lower_right else "top_left"
     query, key, value = autocast_down(query), autocast_down(key), autocast_down(value)
     if query_lengths is not None:
-        query_lengths = on_device("attention", "query_lengths", query_lengths, query.device)
+        query_lengths = lengths_on_device("attention", "query_lengths", query_lengths, query)
     if key_lengths is not None:
-        key_lengths = on_device("attention", "key_lengths", key_lengths, query.device)
+        key_lengths = lengths_on_device("attention", "key_lengths", key_lengths, key)
     operands = (query, key, value, attn_mask, query_lengths, key_lengths)
     leading = None
     if not _fits_kernel(query, key, value, enable_gqa):
@@ -59,14 +60,20 @@ def attention(
 
 def kernel_options(
     op: str, query: Tensor, dropout_p: float, scale: float | None, is_causal: bool, align: str
-) -> tuple[Tensor | None, float, float, int]:
-    """The last arguments of both attention ops: seed, dropout_p, scale and causal."""
+) -> tuple[Tensor | None, float, float, int, bool]:
+    """The last arguments of both attention ops: seed, dropout_p, scale, causal and allow_tf32."""
     if align not in _ALIGNMENTS:
         raise ValueError(f"{op}: causal_align must be 'top_left' or 'bottom_right', got {align!r}")
     if scale is None:
         scale = 1 / math.sqrt(max(query.shape[-1], 1))
     causal = _ALIGNMENTS[align] if is_causal else _NOT_CAUSAL
-    return draw_seed(op, dropout_p, query), dropout_p, scale, causal
+    return draw_seed(op, dropout_p, query), dropout_p, scale, causal, _allows_tf32()
+
+
+@constant_when_compiled
+def _allows_tf32() -> bool:
+    """Both of torch's ways to allow it end in this setting."""
+    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
 
 
 def _fits_kernel(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
@@ -146,6 +153,7 @@ def composite(
     dropout_p: float,
     scale: float,
     causal: int,
+    allow_tf32: bool,
 ) -> tuple[Tensor]:
     (batch, heads, queries, _), (_, key_heads, keys, _) = query.shape, key.shape
     device = query.device
@@ -215,7 +223,13 @@ def _backward_fake(grad_output: Tensor, output: Tensor, stats: Tensor, *args: An
 
 def _backward(grads: Gradients, saved: Sequence[Any], needed: Sequence[bool]) -> Gradients:
     output, *others = saved
-    return BACKWARD(grads[0], output.detach(), *others, needed[3])
+    _, query, key, _, mask = others[:5]
+    if not (needed[3] and query.is_cuda and torch.are_deterministic_algorithms_enabled()):
+        return BACKWARD(grads[0], output.detach(), *others, needed[3])
+    # A GPU sums a broadcast mask's gradient with atomics, in no fixed order.
+    others[4] = mask.expand(*query.shape[:3], key.shape[2])
+    *operand_grads, grad_mask = BACKWARD(grads[0], output.detach(), *others, True)
+    return *operand_grads, grad_mask.sum_to_size(mask.shape)
 
 
 OP = Op(

@@ -1,5 +1,7 @@
 """Lengths and offsets on their way to a kernel, and the masks that they stand for."""
 
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 
@@ -15,6 +17,39 @@ def on_device(op: str, name: str, counts: Tensor, device: torch.device) -> Tenso
         asynchronous = counts.is_cpu and (torch.compiler.is_compiling() or not counts.is_pinned())
         counts = counts.to(device, torch.int64, non_blocking=asynchronous)
     return counts[0] if counts.dim() == 2 and counts.shape[0] == 1 else counts
+
+
+def _leaves_host(counts: Tensor, operand: Tensor) -> bool:
+    """If so, this is the last place where bad values can raise and leave the device usable."""
+    return (
+        counts.is_cpu
+        and not (operand.is_cpu or torch.compiler.is_compiling())
+        and not torch._C._are_functorch_transforms_active()
+    )
+
+
+def lengths_on_device(op: str, name: str, lengths: Tensor, operand: Tensor) -> Tensor:
+    """For an operand of shape (..., positions, dim)."""
+    moved = on_device(op, name, lengths, operand.device)
+    if _leaves_host(lengths, operand) and operand.dim() > 1:
+        check_lengths(op, name, lengths.flatten(), operand.shape[-2])
+    return moved
+
+
+def offsets_on_device(
+    op: str, name: str, offsets: Tensor, operand: Tensor, max_length: int
+) -> Tensor:
+    """For an operand of shape (tokens, ...)."""
+    moved = on_device(op, name, offsets, operand.device)
+    if _leaves_host(offsets, operand) and operand.dim() > 0 and max_length >= 0:
+        values, tokens = offsets.flatten().tolist(), operand.shape[0]
+        for index, (start, end) in enumerate(pairwise(values)):
+            if values[0] != 0 or not start <= end <= min(start + max_length, tokens):
+                raise RuntimeError(
+                    f"{op}: {name} must rise from 0 to at most {tokens} in steps of at most "
+                    f"{max_length}, got {start} then {end} at index {index}"
+                )
+    return moved
 
 
 def check_lengths(op: str, name: str, lengths: Tensor, width: int) -> None:

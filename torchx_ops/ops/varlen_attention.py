@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchx_ops.ops import attention as padded
 from torchx_ops.ops.dtypes import autocast_down
-from torchx_ops.ops.lengths import on_device
+from torchx_ops.ops.lengths import offsets_on_device
 from torchx_ops.ops.wiring import Gradients, Op
 
 
@@ -41,8 +41,8 @@ def varlen_attention(
         autocast_down(query),
         autocast_down(key),
         autocast_down(value),
-        on_device(op, "query_offsets", query_offsets, query.device),
-        on_device(op, "key_offsets", key_offsets, query.device),
+        offsets_on_device(op, "query_offsets", query_offsets, query, max_query_length),
+        offsets_on_device(op, "key_offsets", key_offsets, key, max_key_length),
         max_query_length,
         max_key_length,
         *padded.kernel_options(op, query, dropout_p, scale, is_causal, causal_align),

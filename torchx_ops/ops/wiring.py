@@ -1,19 +1,20 @@
 """Connects a compiled op to autograd, torch.func and the compiler, once for all ops."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from torchx_ops.ops import library  # noqa: F401  (defines the ops)
+from torchx_ops.ops import library
 
 Gradients = Sequence[Tensor | None]
 Save = Callable[[tuple[Any, ...], tuple[Tensor, ...]], Sequence[Any]]
 Backward = Callable[[Gradients, Sequence[Any], Sequence[bool]], Gradients]
 
 _REGISTRY = torch.library.Library("torchx_ops", "IMPL")
+OPS: list["Op"] = []
 
 
 def _as_tuple(outputs: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -22,6 +23,10 @@ def _as_tuple(outputs: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
 
 def _requires_grad(args: Sequence[Any]) -> bool:
     return any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
+
+
+def _has_kernels(tensor: Tensor) -> bool:
+    return tensor.is_meta or (tensor.is_cuda and library.has_kernels_for_gpu(tensor.device.index))
 
 
 def in_forward_mode() -> bool:
@@ -75,15 +80,21 @@ class Op:
         torch.library.register_fake(self.overload, fake, lib=_REGISTRY)
         _REGISTRY.impl(name, self._differentiable, "Autograd")
         _REGISTRY.impl(name, self._transformable.apply, "FuncTorchDynamicLayerFrontMode")
+        if library.CUDA_PROBLEM:
+            _REGISTRY.impl(name, self._refuse_cuda, "CUDA")
+        OPS.append(self)
 
     def __call__(self, *args: Any) -> Any:
         first = args[0]
-        if not (first.is_cpu or first.is_cuda or first.is_meta) or in_forward_mode():
+        if not (first.is_cpu or _has_kernels(first)) or in_forward_mode():
             with torch.autocast(first.device.type, enabled=False):
                 return self.composite(*args)
         if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
             return self.overload(*args)
         return self._differentiable(*args)
+
+    def _refuse_cuda(self, *args: Any) -> NoReturn:
+        raise RuntimeError(f"{self.name}: got a CUDA tensor, but {library.CUDA_PROBLEM}")
 
     def _differentiable(self, *args: Any) -> Any:
         # In forward mode the Function raises, where the bare kernel would drop the tangents.

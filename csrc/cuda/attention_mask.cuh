@@ -1,0 +1,40 @@
+// Two bits for each key and each band of query rows, from which the tiled kernels know which tiles
+// of a mask are empty, which change nothing, and which keys must not be read.
+#pragma once
+
+#include "attention.h"
+#include "cuda/elements.cuh"
+
+namespace tx::cuda {
+
+struct alignas(16) KeyBits {
+  uint64_t visible;  // to some row
+  uint64_t altered;  // hidden from some row, or its score is added to
+};
+
+struct MaskSummary {
+  static constexpr int kRows = 64, kKeys = 64;
+
+  KeyBits* bits;  // (batch, heads, bands, words), or null without a mask
+  // One head or one band serves all, where the mask is the same for all.
+  int heads, bands, words;
+
+  TX_DEVICE KeyBits* band(int64_t batch, int key_head, int row) const {
+    const int64_t head = batch * heads + (heads > 1 ? key_head : 0);
+    return bits + (head * bands + (bands > 1 ? row / kRows : 0)) * words;
+  }
+
+  // Bit i is about key `first + i`, for the `count` keys of a tile that lie before `limit`.
+  TX_DEVICE KeyBits tile(int64_t batch, int key_head, int row, int first, int count,
+                         int limit) const {
+    count = min(count, limit - first);
+    const uint64_t inside = ~uint64_t{0} >> (kKeys - count);
+    if (!bits) return {inside, 0};
+    const KeyBits word = band(batch, key_head, row)[first / kKeys];
+    return {word.visible >> first % kKeys & inside, word.altered >> first % kKeys & inside};
+  }
+};
+
+MaskSummary summarize_mask(const AttentionParams& p, const Device& device);
+
+}  // namespace tx::cuda

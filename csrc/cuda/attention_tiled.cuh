@@ -1,0 +1,263 @@
+// What the three tensor-core kernels share. In each, a block keeps 16 rows a warp of one side
+// (queries or keys) in shared memory, and streams tiles of the other side past them through two
+// buffers. Query rows are numbered position by position through the heads of a group, so grouped
+// heads read their keys once, and fill a tile even when decoding.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+
+#include "cuda/attention_kernels.cuh"
+#include "cuda/attention_partition.cuh"
+#include "cuda/launch.cuh"
+
+namespace tx::cuda {
+
+constexpr int kMaxWarps = 4, kMaxThreads = kMaxWarps * kWarpSize;
+
+// Shared memory: two buffers of two streamed tiles, ExtraBytes for each of their rows, and Resident
+// tiles. Streamed tiles have about TileBytes, which leaves room for two blocks or more on an
+// H100's multiprocessor up to rows of 512 bytes.
+template <class Math, int Dim, int Resident, int TileBytes, int ExtraBytes = 0>
+struct SharedLayout {
+  using E = ElementOf<Math>;
+  using Rows = Tile<E, Dim>;
+  static constexpr int kStreamed =
+      std::clamp<int>(std::bit_floor(TileBytes / (Dim * sizeof(E))), 16, 128 / sizeof(E));
+
+  static TX_DEVICE int resident_rows() { return blockDim.x / kWarpSize * kWarpRows; }
+
+  static TX_DEVICE Rows streamed(int buffer, int which) {
+    return Rows{reinterpret_cast<E*>(shared_memory())}.from((2 * buffer + which) * kStreamed);
+  }
+  static TX_DEVICE char* extra(int buffer) {
+    return reinterpret_cast<char*>(streamed(2, 0).data) + buffer * kStreamed * ExtraBytes;
+  }
+  static TX_DEVICE Rows resident(int which) {
+    return Rows{reinterpret_cast<E*>(extra(2))}.from(which * resident_rows());
+  }
+  static TX_DEVICE Rows warp_rows(int which) {
+    return resident(which).from(warp_index() * kWarpRows);
+  }
+
+  // Cards with less shared memory get fewer warps.
+  static Grid grid(const Device& device, Partition& partition, int64_t repeats) {
+    const auto bytes = [](int warps) {
+      return (Resident * warps * kWarpRows + 4 * kStreamed) * Rows::kRowBytes +
+             2 * kStreamed * ExtraBytes;
+    };
+    int warps = kMaxWarps;
+    for (const int limit = max_shared_bytes(device); warps > 1 && bytes(warps) > limit;) warps /= 2;
+    partition.size = warps * kWarpRows;
+    return {partition.parts() * repeats, warps * kWarpSize, bytes(warps)};
+  }
+};
+
+// Calls body(dim) with the narrowest tile that holds both head dims, as a constant.
+template <class Body>
+void with_tile_dim(const AttentionParams& p, Body body) {
+  const int64_t dim = std::max(p.head_dim, p.value_dim);
+  if (dim <= 32) return body(std::integral_constant<int, 32>{});
+  if (dim <= 64) return body(std::integral_constant<int, 64>{});
+  if (dim <= 128) return body(std::integral_constant<int, 128>{});
+  body(std::integral_constant<int, kMaxTiledDim>{});
+}
+
+// The sequence and key head that a block works on, and its first resident row.
+struct Place {
+  int batch, key_head, first, group;
+  int query_start, queries, query_slots;
+  int key_start, keys, key_slots;
+
+  // `index` runs through the parts, then through the key heads.
+  TX_DEVICE Place(const AttentionParams& p, const Partition& partition, unsigned index) {
+    const unsigned parts = partition.parts();
+    const Partition::Part part = partition[index % parts];
+    batch = part.batch, first = min(part.first_row, kMaxTiledRows);
+    key_head = index / parts, group = unsigned(p.heads) / unsigned(p.key_heads);
+    const Span query_span = p.queries[batch], key_span = p.keys[batch];
+    query_start = query_span.start, queries = query_span.length, query_slots = query_span.slots;
+    key_start = key_span.start, keys = key_span.length, key_slots = key_span.slots;
+  }
+
+  TX_DEVICE int rows() const { return queries * group; }
+  TX_DEVICE int position(int row) const { return group == 1 ? row : unsigned(row) / group; }
+  TX_DEVICE int head(int row) const { return key_head * group + row - position(row) * group; }
+
+  // Lengths and causality hide the keys from here on: from one row, or from all before `end`.
+  TX_DEVICE int limit(const AttentionParams& p, int row) const {
+    return row < rows() ? key_limit(p.causal, position(row), queries, keys) : 0;
+  }
+  TX_DEVICE int limit(const AttentionParams& p, int begin, int end) const {
+    return begin < rows() ? limit(p, min(end, rows()) - 1) : 0;
+  }
+
+  TX_DEVICE int64_t offset(const Heads& tensor, int row) const {
+    return tensor.offset(batch, head(row), query_start + position(row));
+  }
+  template <class E>
+  TX_DEVICE E* query_row(const Heads& tensor, int row) const {
+    return reinterpret_cast<E*>(tensor.data) + offset(tensor, row);
+  }
+  template <class E>
+  TX_DEVICE E* key_row(const Heads& tensor, int key) const {
+    return reinterpret_cast<E*>(tensor.data) + tensor.offset(batch, key_head, key_start + key);
+  }
+
+  // The same, but null past the padding.
+  template <class E>
+  TX_DEVICE E* query_slot(const Heads& tensor, int row) const {
+    return row < query_slots * group ? query_row<E>(tensor, row) : nullptr;
+  }
+  template <class E>
+  TX_DEVICE E* key_slot(const Heads& tensor, int key) const {
+    return key < key_slots ? key_row<E>(tensor, key) : nullptr;
+  }
+};
+
+// The tiles of [begin, end) in which bits_of(first) shows something visible. While one is used, the
+// next is on its way. load(first, bits, buffer) starts a tile's copies.
+template <int Size, class BitsOf, class Load>
+class TileStream {
+ public:
+  // Returns once the first tile, and all that the block began to copy before, has arrived.
+  TX_DEVICE TileStream(std::integral_constant<int, Size>, int begin, int end, BitsOf bits_of,
+                       Load load)
+      : end_(end), bits_of_(bits_of), load_(load), first_(begin) {
+    fetch(0);
+    finish_copies();
+  }
+
+  // Calls use(first, altered, buffer) on each tile.
+  template <class Use>
+  TX_DEVICE void for_each(Use use) {
+#pragma unroll 1
+    for (int buffer = 0; first_ < end_; buffer ^= 1) {
+      const int first = first_;
+      const bool altered = altered_;
+      first_ += Size;
+      fetch(buffer ^ 1);
+      use(first, altered, buffer);
+      finish_copies();  // its barrier also frees this buffer for the next round
+    }
+  }
+
+ private:
+  static TX_DEVICE void finish_copies() {
+    wait_for_copies();
+    __syncthreads();
+  }
+
+  TX_DEVICE void fetch(int buffer) {
+#pragma unroll 1
+    for (; first_ < end_; first_ += Size) {
+      const KeyBits bits = bits_of_(first_);
+      if (!bits.visible) continue;
+      altered_ = bits.altered;
+      return load_(first_, bits, buffer);
+    }
+  }
+
+  const int end_;
+  BitsOf bits_of_;
+  Load load_;
+  int first_;
+  bool altered_ = false;
+};
+
+// exp(score - shift). Folding log2(e) into the scale would save a multiplication, but would
+// overflow on a bias near the lowest float.
+TX_DEVICE float exp_shifted(float score, float shift) {
+  return fast_exp2((score - shift) * 1.4426950408889634f);
+}
+
+// A block's resident queries and one thread's two rows of them, for the kernels that stream keys.
+template <class Layout>
+class QueryBlock : public Place {
+ public:
+  using E = typename Layout::E;
+  using Scores = Fragments<Layout::kStreamed>;
+
+  int limits[2];
+  RowKey dropout_keys[2] = {};
+
+  TX_DEVICE QueryBlock(const AttentionParams& p, const Partition& partition, unsigned index)
+      : Place(p, partition, index), p_(p) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      limits[half] = limit(p, row(half));
+      if (p.dropout)
+        dropout_keys[half] = p.dropout_key(batch, head(row(half)), position(row(half)));
+    }
+    warp_limit_ = limit(p, warp_first(), warp_first() + kWarpRows);
+  }
+
+  TX_DEVICE bool exists() const { return first < query_slots * group; }
+  TX_DEVICE int warp_first() const { return first + warp_index() * kWarpRows; }
+  TX_DEVICE int row(int half) const { return warp_first() + Scores::row(half); }
+  TX_DEVICE int block_limit() const { return limit(p_, first, first + Layout::resident_rows()); }
+  TX_DEVICE bool warp_sees(int key) const { return key < warp_limit_; }
+
+  TX_DEVICE void copy_resident(int which, const Heads& tensor, int channels) const {
+    Layout::Rows::for_each_copied_row(Layout::resident_rows(), [&](int i) {
+      Layout::resident(which).copy_row(i, query_row<E>(tensor, first + i), channels,
+                                       first + i < rows());
+    });
+  }
+
+  // Keys go to tile 0 of a buffer, and values to tile 1. One that no row sees may hold NaN, so
+  // zeros take its place.
+  TX_DEVICE auto stream_keys(const MaskSummary& summary, int begin, int end) const {
+    const auto bits_of = [this, &summary, end](int key) {
+      return summary.tile(batch, key_head, first, key, Layout::kStreamed, end);
+    };
+    const auto load = [this](int key, KeyBits bits, int buffer) {
+      Layout::Rows::for_each_copied_row(Layout::kStreamed, [&](int i) {
+        const bool real = bits.visible >> i & 1;
+        Layout::streamed(buffer, 0).copy_row(i, key_row<E>(p_.key, key + i), p_.head_dim, real);
+        Layout::streamed(buffer, 1).copy_row(i, key_row<E>(p_.value, key + i), p_.value_dim, real);
+      });
+    };
+    return TileStream(std::integral_constant<int, Layout::kStreamed>{}, begin, end, bits_of, load);
+  }
+
+  // Scales a tile of products, adds the mask, and hides what lies past each row's limit.
+  TX_DEVICE void to_scores(Scores& scores, int first_key, bool altered) const {
+    const float scale = p_.scale;
+    const int key = first_key + Scores::first_column();
+    // Never fused with the next sum, since backward must repeat forward's scores to the bit.
+    scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, scale); });
+    if (altered) {
+      with_stored_type(p_.mask.dtype, [&]<class M>(M) {
+        const int64_t step = p_.mask.step;
+        const M* const masks[2] = {query_row<M>(p_.mask, row(0)) + key * step,
+                                   query_row<M>(p_.mask, row(1)) + key * step};
+        scores.for_each([&](float& score, int half, int offset) {
+          if (key + offset >= limits[half]) return;
+          score = add_bias(score, float(widen(masks[half][offset * step])));
+        });
+      });
+    }
+    if (first_key + Layout::kStreamed <= min(limits[0], limits[1])) return;
+    scores.for_each([&](float& score, int half, int offset) {
+      if (key + offset >= limits[half]) score = kHidden;
+    });
+  }
+
+  // Zeros the dropped elements of a tile. The gain is left to the caller.
+  TX_DEVICE void drop(Scores& tile, int first_key) const {
+    if (!p_.dropout) return;
+    const uint32_t pair = (first_key + Scores::first_column()) / 2;
+    tile.for_each_pair([&](int half, int offset) {
+      const uint32_t draws = dropout_keys[half].draws(pair + offset / 2);
+      if (!p_.dropout.keeps(draws, 0)) tile.at(half, offset) = 0;
+      if (!p_.dropout.keeps(draws, 1)) tile.at(half, offset + 1) = 0;
+    });
+  }
+
+ private:
+  const AttentionParams& p_;
+  int warp_limit_;
+};
+
+}  // namespace tx::cuda

@@ -1,0 +1,191 @@
+// A team of threads holds one row in registers, so that memory is read and written once however
+// many passes the row needs. Teams run from one thread to a whole block. A row that is too long
+// even for that is taken in segments, which each pass reads again.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+
+#include "common/dropout_bits.h"
+#include "cuda/elements.cuh"
+#include "cuda/launch.cuh"
+#include "cuda/warp.cuh"
+
+namespace tx::cuda {
+
+constexpr int kMaxTeam = 512;
+constexpr int kPackSize = 4;
+
+// What one thread holds of a segment: packs that lie a team's width apart.
+template <class T>
+constexpr int kHeld = 64 / sizeof(T);
+template <class T>
+using Held = T[kHeld<T>];
+
+template <class T, class Body>
+TX_DEVICE void for_each_held(Body body) {
+#pragma unroll
+  for (int i = 0; i < kHeld<T>; ++i) body(i);
+}
+
+struct TeamPlan {
+  int64_t rows, columns;
+  int team;   // a power of two up to a warp, or whole warps
+  int teams;  // in a block
+  bool whole;
+
+  template <class T>
+  static TeamPlan of(int64_t rows, int64_t columns) {
+    const int64_t wanted = ceil_div(columns, kHeld<T>);
+    const int team = wanted <= kWarpSize ? std::bit_ceil(unsigned(wanted))
+                                         : std::min<int64_t>(round_up(wanted, kWarpSize), kMaxTeam);
+    return {rows, columns, team, std::max(256 / team, 1), wanted <= kMaxTeam};
+  }
+
+  Grid grid() const {
+    return {ceil_div(rows, teams), team * teams, kMaxTeam / kWarpSize * sizeof(double)};
+  }
+};
+
+template <class T, bool Whole>
+class RowTeam {
+ public:
+  TX_DEVICE explicit RowTeam(const TeamPlan& plan)
+      : plan_(plan), team_(threadIdx.x / plan.team), member_(threadIdx.x - team_ * plan.team) {}
+
+  TX_DEVICE int index() const { return team_; }
+
+  // Calls body(row, columns). All teams of a block keep in step, so a spare one gets 0 columns.
+  template <class Body>
+  TX_DEVICE void with_row(Body body, int64_t block = blockIdx.x) const {
+    const int64_t first = block * plan_.teams;
+    const bool real = first + team_ < plan_.rows;
+    body(real ? first + team_ : first, real ? plan_.columns : 0);
+  }
+
+  // The same for a grid that is smaller than the work.
+  template <class Body>
+  TX_DEVICE void for_each_row(Body body) const {
+    for (int64_t block = blockIdx.x; block * plan_.teams < plan_.rows; block += gridDim.x) {
+      with_row(body, block);
+    }
+  }
+
+  // One pass over the row. `restore` brings a segment to where the passes before would have left
+  // it.
+  template <class Restore, class Body>
+  TX_DEVICE void pass(Restore restore, Body body) {
+    if constexpr (Whole) {
+      body();
+    } else {
+      for (segment_ = 0; segment_ < plan_.columns; segment_ += kMaxTeam * kHeld<T>) {
+        restore();
+        body();
+      }
+    }
+  }
+
+  template <class Body>
+  TX_DEVICE void first_pass(Body body) {
+    pass([] {}, body);
+  }
+
+  TX_DEVICE auto column(int i) const {
+    const int offset = (i / kPackSize * plan_.team + member_) * kPackSize + i % kPackSize;
+    if constexpr (Whole) {
+      return offset;
+    } else {
+      return segment_ + offset;
+    }
+  }
+
+  TX_DEVICE bool has(int i, int64_t size) const { return column(i) < decltype(column(i))(size); }
+
+  // Elements from `size` on are not read, and become 0 (or for a bool, hidden).
+  TX_DEVICE void load(const Row& row, int64_t size, Held<T>& values) const {
+    with_stored_type(row.dtype, [&]<class E>(E) {
+      if constexpr (sizeof(E) > sizeof(T)) {  // too rare to be given twice the registers
+        for_each_held<T>([&](int i) { values[i] = has(i, size) ? element<E>(row, column(i)) : 0; });
+      } else {
+        // All loads are issued before the first is used.
+        Pack<E, kPackSize> packs[kHeld<T> / kPackSize] = {};
+        for_each_pack<E>(
+            row, size, [&](int i, const auto& stored) { packs[i / kPackSize] = stored; },
+            [&](int i, E stored) { packs[i / kPackSize].elements[i % kPackSize] = stored; });
+        for_each_held<T>(
+            [&](int i) { values[i] = T(widen(packs[i / kPackSize].elements[i % kPackSize])); });
+      }
+    });
+  }
+
+  TX_DEVICE void store(const Row& row, int64_t size, const Held<T>& values) const {
+    with_float_type(row.dtype, [&]<class E>(E) {
+      const auto store_pack = [&](int i, Pack<E, kPackSize>& stored) {
+        const Pack<E, 2> low = narrow<E>(values[i], values[i + 1]);
+        const Pack<E, 2> high = narrow<E>(values[i + 2], values[i + 3]);
+        stored = {low.elements[0], low.elements[1], high.elements[0], high.elements[1]};
+      };
+      for_each_pack<E>(row, size, store_pack,
+                       [&](int i, E& stored) { stored = narrow<E>(values[i]); });
+    });
+  }
+
+  TX_DEVICE void drop(const DropoutRule& rule, int64_t row, Held<T>& values) const {
+    const RowKey key = rule.key(row);
+    const T gain = rule.gain;
+    for_each_held<T>([&](int i) {
+      values[i] *= rule.keeps(key.draws(uint32_t(column(i & ~1) / 2)), i % 2) ? gain : 0;
+    });
+  }
+
+  // Gives every member the team's result. The whole block must call it.
+  template <class Combine>
+  TX_DEVICE T reduce(T value, Combine combine) const {
+    if (plan_.team <= kWarpSize) return reduce_lanes(value, plan_.team, combine);
+    T* const results = reinterpret_cast<T*>(shared_memory());
+    value = reduce_lanes(value, kWarpSize, combine);
+    if (lane_index() == 0) results[warp_index()] = value;
+    __syncthreads();
+    const int warps = plan_.team / kWarpSize;
+    value = results[team_ * warps];
+    for (int warp = 1; warp < warps; ++warp) value = combine(value, results[team_ * warps + warp]);
+    __syncthreads();
+    return value;
+  }
+
+ private:
+  // Visits this thread's elements before `size`: as packs where memory allows, or else one by one.
+  template <class E, class OnPack, class OnElement>
+  TX_DEVICE void for_each_pack(const Row& row, int64_t size, OnPack on_pack,
+                               OnElement on_element) const {
+    using Stored = Pack<E, kPackSize>;
+    const bool aligned = row.step == 1 && uintptr_t(row.data) % alignof(Stored) == 0;
+#pragma unroll
+    for (int first = 0; first < kHeld<T>; first += kPackSize) {
+      if (aligned && has(first + kPackSize - 1, size)) {
+        on_pack(first, *reinterpret_cast<Stored*>(reinterpret_cast<E*>(row.data) + column(first)));
+      } else if (has(first, size)) {
+        E* stored = &element<E>(row, column(first));
+#pragma unroll
+        for (int i = first; i < first + kPackSize; ++i, stored += row.step) {
+          if (has(i, size)) on_element(i, *stored);
+        }
+      }
+    }
+  }
+
+  const TeamPlan& plan_;
+  const int team_, member_;
+  int64_t segment_ = 0;
+};
+
+// Calls body(T{}, whole, plan), where `whole` is a constant for RowTeam's second parameter.
+template <class Body>
+void with_team_plan(Dtype dtype, int64_t rows, int64_t columns, Body body) {
+  with_compute_type(dtype, [&]<class T>(T) {
+    const TeamPlan plan = TeamPlan::of<T>(rows, columns);
+    plan.whole ? body(T{}, std::true_type{}, plan) : body(T{}, std::false_type{}, plan);
+  });
+}
+
+}  // namespace tx::cuda

@@ -1,0 +1,59 @@
+"""Runs the CUDA kernels, launchers and bindings on the host, in place of the CPU kernels."""
+
+import ctypes
+import functools
+import os
+import re
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+import native_build
+from tests.builds import SANITIZER_FLAGS, build_once
+from torchx_ops.ops.wiring import OPS
+
+HERE = Path(__file__).parent
+# The emulated kernels are registered for a device that no test has.
+SPARE_KEY = "XLA"
+
+
+def describe(sanitized):
+    extra = SANITIZER_FLAGS if sanitized else ()
+    headers = ("-iquote", str(HERE / "include"), f"-I{HERE / 'include'}")
+    common = (*headers, "-ffp-contract=off", "-fno-strict-aliasing", "-Wno-unknown-pragmas", *extra)
+    kernels = native_build.Objects(
+        "kernels",
+        (*native_build.sources(native_build.CSRC / "cuda", "*.cu"), HERE / "probes.cu"),
+        native_build.compile_command("-O1", *common, "-fsanitize=alignment", "-x", "c++"),
+    )
+    machine = native_build.Objects(
+        "machine",
+        native_build.sources(HERE),
+        native_build.compile_command("-O3", "-fopenmp-simd", *common, *native_build.torch_flags()),
+    )
+    bindings = native_build.bindings("bindings", SPARE_KEY, "-DUSE_CUDA", *extra)
+    wrapped = re.findall(r"__wrap_(\w+)\(", (HERE / "torch_shim.cpp").read_text())
+    link_flags = (*(f"-Wl,--wrap={name}" for name in wrapped), *extra)
+    return native_build.Library("emulator", (kernels, machine, bindings), link_flags)
+
+
+@functools.cache
+def load():
+    sanitized = "libasan" in os.environ.get("LD_PRELOAD", "")
+    path = build_once(describe(sanitized), "sanitized-emulator" if sanitized else "emulator")
+    library = ctypes.CDLL(str(path))
+    library.emulator_probe.restype = ctypes.c_char_p
+    return library
+
+
+@contextmanager
+def emulated_gpu(index):
+    """CPU tensors count as being on this device, whose current stream is not its default one."""
+    load().emulator_select(index, 1)
+    key = getattr(torch.DispatchKey, SPARE_KEY)
+    with torch.library._scoped_library("torchx_ops", "IMPL") as overrides:
+        for op in OPS:
+            kernel = functools.partial(op.overload._op_dk, key)
+            overrides.impl(op.name, kernel, "CPU", allow_override=True)
+        yield

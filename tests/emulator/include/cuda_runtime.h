@@ -1,0 +1,114 @@
+// The part of CUDA C++ that the kernels use, for a host compiler.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+
+#define __global__
+#define __device__
+#define __grid_constant__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+
+using std::exp, std::fma, std::fmax, std::max, std::min, std::sqrt;
+
+struct dim3 {
+  dim3(unsigned x = 1) : x(x) {}
+  unsigned x;
+};
+extern dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+namespace emulator {
+
+// Abandons the kernel, whose launch then fails with this message.
+[[noreturn]] void fault(const char* message);
+
+// Waits until all 32 lanes have come with the same operation, which then runs on their operands.
+using WarpOperation = void (*)(void* const* operands);
+void across_warp(WarpOperation operation, void* operand);
+
+}  // namespace emulator
+
+void __syncthreads();
+inline void __syncwarp() {
+  emulator::across_warp([](void* const*) {}, nullptr);
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned, T value, int distance) {
+  struct Lane {
+    T given, taken;
+    int distance;
+  } mine{value, value, distance};
+  const auto exchange = [](void* const* lanes) {
+    for (int i = 0; i < 32; ++i) {
+      Lane& lane = *static_cast<Lane*>(lanes[i]);
+      lane.taken = static_cast<Lane*>(lanes[i ^ lane.distance])->given;
+    }
+  };
+  emulator::across_warp(exchange, &mine);
+  return mine.taken;
+}
+
+inline unsigned __ballot_sync(unsigned, bool predicate) {
+  unsigned mine = predicate;
+  const auto vote = [](void* const* lanes) {
+    unsigned all = 0;
+    for (int i = 0; i < 32; ++i) all |= *static_cast<unsigned*>(lanes[i]) << i;
+    for (int i = 0; i < 32; ++i) *static_cast<unsigned*>(lanes[i]) = all;
+  };
+  emulator::across_warp(vote, &mine);
+  return mine;
+}
+
+// Threads switch only where they wait for each other.
+template <class T>
+T atomicAdd(T* address, T value) {
+  const T old = *address;
+  *address = old + value;
+  return old;
+}
+
+inline int __popc(unsigned x) { return std::popcount(x); }
+inline float __fmul_rn(float a, float b) { return a * b; }
+inline float __uint_as_float(uint32_t x) { return std::bit_cast<float>(x); }
+inline uint32_t __float_as_uint(float x) { return std::bit_cast<uint32_t>(x); }
+
+using cudaError_t = const char*;  // its own message
+constexpr cudaError_t cudaSuccess = nullptr;
+inline const char* cudaGetErrorString(cudaError_t error) { return error; }
+
+using cudaStream_t = struct Stream*;
+enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount, cudaDevAttrMaxSharedMemoryPerBlockOptin };
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
+
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  size_t dynamicSmemBytes;
+  cudaStream_t stream;
+};
+
+namespace emulator {
+cudaError_t allow_shared_bytes(const void* kernel, int bytes);
+cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
+                   const std::function<void()>& thread);
+}  // namespace emulator
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr name, int device);
+
+template <class Kernel>
+cudaError_t cudaFuncSetAttribute(Kernel* kernel, cudaFuncAttribute, int bytes) {
+  return emulator::allow_shared_bytes(reinterpret_cast<const void*>(kernel), bytes);
+}
+
+template <class... Parameters, class... Arguments>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               const Arguments&... arguments) {
+  static_assert((sizeof(Parameters) + ... + 0) <= 4096, "a kernel's parameters are too large");
+  return emulator::launch(*config, reinterpret_cast<const void*>(kernel),
+                          [&] { kernel(arguments...); });
+}
