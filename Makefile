@@ -6,7 +6,7 @@ NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -
 # Two test processes share the cores, so idle threads must sleep and not spin.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2
 
-.PHONY: build demo test test-full lint format benchmark
+.PHONY: build demo test test-full gpu-check lint format benchmark
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -26,6 +26,10 @@ test: build
 
 test-full: build
 	$(PYTEST) -m ''
+
+# Installs nothing: it uses the Python and torch that the machine already has.
+gpu-check:
+	$(PYTHON) -m tests.gpu_check
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

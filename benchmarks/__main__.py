@@ -6,11 +6,14 @@ from functools import partial
 
 import torch
 
-from benchmarks import attention, measure, models, row_ops
+from benchmarks import attention, gpu, measure, models, row_ops
 from benchmarks.workload import OURS, Workload
 from torchx_ops.ops.library import INSTRUCTION_SET
 
-WORKLOADS = {**attention.WORKLOADS, **row_ops.WORKLOADS, **models.WORKLOADS}
+WORKLOADS = {
+    "cpu": {**attention.WORKLOADS, **row_ops.WORKLOADS, **models.WORKLOADS},
+    "cuda": gpu.WORKLOADS,
+}
 COLUMNS = ("Work", "Ours", "Of ceiling", "Peer", "Peer's time", "Speed-up", "Target", "Peak MB")
 
 
@@ -19,23 +22,25 @@ def check(workload: Workload) -> None:
     ours = [x.detach().clone() for x in workload.contenders[OURS](0.0)]
     for name, contender in workload.contenders.items():
         for index, (mine, theirs) in enumerate(zip(ours, contender(0.0), strict=True)):
-            error = (mine - theirs).norm() / theirs.norm()
-            if not error < 2e-3:
+            error = (mine.float() - theirs.float()).norm() / theirs.float().norm()
+            if not error < max(2e-3, 2 * torch.finfo(workload.dtype).eps):
                 raise SystemExit(f"result {index} differs from that of {name} by {error:.1e}")
 
 
-def report(name: str, workload: Workload, ceilings: tuple[float, float], budget: float) -> None:
+def report(name: str, workload: Workload, device: str, budget: float) -> None:
     calls = {who: partial(run, workload.dropout) for who, run in workload.contenders.items()}
     seconds = measure.interleaved_seconds(calls, budget)
-    megabytes = {who: measure.peak_bytes(call) / 1e6 for who, call in calls.items()}
+    megabytes = {who: measure.peak_bytes(call, device) / 1e6 for who, call in calls.items()}
     ours = seconds.pop(OURS)
-    share = max(workload.flops / ceilings[0], workload.bytes / ceilings[1]) / ours
-    lead = [name, f"{ours * 1e3:,.2f} ms", f"{share:.0%}" if share else ""]
+    computing = workload.flops and workload.flops / measure.product_ceiling(device, workload.dtype)
+    share = max(computing, workload.bytes / measure.copy_ceiling(device)) / ours
+    missed = " MISSED" * (share < workload.share_target)
+    lead = [name, f"{ours * 1e3:,.3f} ms", f"{share:.0%}{missed}" if share else ""]
     for peer, time in seconds.items():
         target = workload.targets.get(peer)
         verdict = f"{target:g}×{' MISSED' * (time / ours < target)}" if target else ""
         memory = f"{megabytes[OURS]:,.0f} / {megabytes[peer]:,.0f}"
-        print_row(*lead, peer, f"{time * 1e3:,.2f} ms", f"{time / ours:.2f}×", verdict, memory)
+        print_row(*lead, peer, f"{time * 1e3:,.3f} ms", f"{time / ours:.2f}×", verdict, memory)
         lead = [""] * len(lead)
 
 
@@ -47,21 +52,25 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="runs the workloads that match it")
     parser.add_argument("--seconds", type=float, default=4, help="least time for each workload")
+    parser.add_argument("--device", choices=WORKLOADS, default="cpu")
     options = parser.parse_args()
-    names = [name for name in WORKLOADS if re.search(options.pattern, name)]
+    device, workloads = options.device, WORKLOADS[options.device]
+    names = [name for name in workloads if re.search(options.pattern, name)]
     if not names:
-        parser.error("no workload matches; there are:\n  " + "\n  ".join(WORKLOADS))
+        parser.error("no workload matches; there are:\n  " + "\n  ".join(workloads))
 
-    ceilings = measure.ceilings()
-    print(f"torch {torch.__version__}, {INSTRUCTION_SET}, {torch.get_num_threads()} threads")
-    print(f"ceilings: {ceilings[0] / 1e9:,.0f} GFLOP/s, {ceilings[1] / 1e9:,.0f} GB/s\n")
+    cpu = f"{INSTRUCTION_SET}, {torch.get_num_threads()} threads"
+    print(f"torch {torch.__version__}, {cpu if device == 'cpu' else torch.cuda.get_device_name()}")
+    flops, copying = measure.product_ceiling(device, torch.float32), measure.copy_ceiling(device)
+    print(f"ceilings: {flops / 1e9:,.0f} GFLOP/s in float32, {copying / 1e9:,.0f} GB/s\n")
     print_row(*COLUMNS)
     print_row(*["---"] * len(COLUMNS))
     for name in names:
         torch.manual_seed(0)
-        workload = WORKLOADS[name]()
+        with torch.device(device):
+            workload = workloads[name]()
         check(workload)
-        report(name, workload, ceilings, options.seconds)
+        report(name, workload, device, options.seconds)
 
 
 if __name__ == "__main__":

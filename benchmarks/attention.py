@@ -19,7 +19,7 @@ from benchmarks.workload import (
 from torchx_ops.ops.lengths import real_positions
 
 
-def _flops(scores: float, dim: int) -> float:
+def flops(scores: float, dim: int) -> float:
     """Forward has two products over the scores, and backward five."""
     return 2 * 7 * scores * dim
 
@@ -30,7 +30,7 @@ def ragged(
     target: float,
     shape: tuple[int, ...] = (16, 8, 512, 128),
 ) -> Workload:
-    lengths = imdb_lengths(shape[0], quantiles)
+    lengths = imdb_lengths(shape[0], quantiles).to(torch.get_default_device())
     real = real_positions(lengths, shape[2])[:, None, :, None]
     *operands, grad = torch.randn(4, *shape)
     grad = grad * real
@@ -48,7 +48,7 @@ def ragged(
     return Workload(
         {OURS: gradients_of(ours), "SDPA with a mask": gradients_of(sdpa)},
         dropout,
-        flops=_flops(shape[1] * lengths.square().sum().item(), shape[3]),
+        flops=flops(shape[1] * lengths.square().sum().item(), shape[3]),
         targets={"SDPA with a mask": target},
     )
 
@@ -80,7 +80,7 @@ def dense(
     return Workload(
         {OURS: contender(tx.attention), "SDPA": contender(F.scaled_dot_product_attention)},
         dropout,
-        flops=_flops(batch * heads * length**2 * visible, dim),
+        flops=flops(batch * heads * length**2 * visible, dim),
         targets={"SDPA": target},
     )
 

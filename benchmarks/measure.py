@@ -1,6 +1,7 @@
 """Time, memory and the machine's ceilings."""
 
 import ctypes
+import functools
 import gc
 import re
 import statistics
@@ -31,14 +32,22 @@ def interleaved_seconds(
 
 
 def _seconds(call: Call, repeats: int) -> float:
+    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+    wait()
     start = time.perf_counter()
     for _ in range(repeats):
         call()
+    wait()
     return (time.perf_counter() - start) / repeats
 
 
-def peak_bytes(call: Call) -> float:
-    """How far one call raises resident memory, the kernels' scratch included. NaN off Linux."""
+def peak_bytes(call: Call, device: str) -> float:
+    """How far one call raises the memory in use, the kernels' scratch included. NaN off Linux."""
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
     if sys.platform != "linux":
         return float("nan")
     gc.collect()
@@ -53,10 +62,20 @@ def _high_water_mark() -> int:
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def ceilings() -> tuple[float, float]:
-    """FLOP/s of a large matrix product, and bytes/s read plus written by a large copy."""
-    a, product = torch.randn(2, 2048, 2048)
-    source, target = torch.randn(2, 2**25)
-    calls = {"product": lambda: torch.mm(a, a, out=product), "copy": lambda: target.copy_(source)}
-    seconds = interleaved_seconds(calls, 2, min)
-    return 2 * len(a) ** 3 / seconds["product"], 2 * source.nbytes / seconds["copy"]
+@functools.cache
+def product_ceiling(device: str, dtype: torch.dtype) -> float:
+    """FLOP/s of a large matrix product. On some CPUs oneDNN's is twice as fast as MKL's."""
+    size = 2048 if device == "cpu" else 8192
+    a, product = torch.randn(2, size, size, device=device, dtype=dtype)
+    calls = {"torch.mm": lambda: torch.mm(a, a, out=product)}
+    if device == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        blocked = a.to_mkldnn()
+        calls["oneDNN"] = lambda: torch.nn.functional.linear(blocked, blocked)
+    return 2 * size**3 / min(interleaved_seconds(calls, 1, min).values())
+
+
+@functools.cache
+def copy_ceiling(device: str) -> float:
+    """Bytes/s read plus written by a copy that is larger than any cache."""
+    source, target = torch.randn(2, 2**26, device=device)
+    return 2 * source.nbytes / interleaved_seconds({"": lambda: target.copy_(source)}, 1, min)[""]

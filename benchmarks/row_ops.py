@@ -13,7 +13,7 @@ from torchx_ops.ops.lengths import real_positions
 def masked_softmax(shape: tuple[int, ...], padding: bool) -> Workload:
     scores, grad = torch.randn(2, *shape)
     if padding:
-        keep = real_positions(imdb_lengths(shape[0]), shape[-1])[:, None, None]
+        keep = real_positions(imdb_lengths(shape[0]).to(grad.device), shape[-1])[:, None, None]
     else:
         keep = torch.rand(shape[0], 1, *shape[2:]) < 0.8
     hidden = ~keep

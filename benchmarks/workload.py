@@ -32,6 +32,8 @@ class Workload:
     flops: float = 0  # useful work, for the share of the ceiling
     bytes: float = 0  # or what has to be read and written
     targets: dict[str, float] = field(default_factory=dict)  # speed-up wanted over each peer
+    share_target: float = 0  # of the ceiling
+    dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
 
 
 def forward_backward(

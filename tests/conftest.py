@@ -26,6 +26,12 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def deterministic(monkeypatch):
+    """Without it, a GPU sums a broadcast mask's gradient in no fixed order."""
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+
+
 def pytest_generate_tests(metafunc):
     """A test that takes `device` runs on each. A kernel's test runs on both emulated GPUs too."""
     if "device" not in metafunc.fixturenames:

@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -8,7 +9,9 @@ from pathlib import Path
 import pytest
 
 from tests.reviews import write_imdb
+from torchx_ops.check import cases
 from torchx_ops.cli import main
+from torchx_ops.ops import masked_softmax
 from torchx_ops.training.classifier import TextClassifier
 
 SMALL = "--width 8 --layers 1 --heads 2 --head-dim 8 --feedforward 8 --max-length 16 --batch-size 8"
@@ -115,3 +118,17 @@ def test_damaged_run(name, damage, message, run, tmp_path, capsys):
 def test_accents_may_be_decomposed(run):
     composed, decomposed, unknown = TextClassifier.load(run).predict(["café", "cafe\u0301", "cafx"])
     assert composed[1] == pytest.approx(decomposed[1]) != unknown[1]
+
+
+def test_check_passes_and_notices_a_wrong_kernel(capsys, monkeypatch):
+    monkeypatch.setattr(cases, "CASES", cases.SMALL_CASES)
+    assert main(["check"]) == 0
+    assert re.search(
+        r"CPU kernels: \w+.*\bcpu\n  attention +ok", capsys.readouterr().out, re.DOTALL
+    )
+    monkeypatch.setattr(
+        masked_softmax.OP, "_differentiable", lambda x, mask, *_: (x + 0 * mask).softmax(-1)
+    )
+    with pytest.raises(SystemExit, match="the check failed"):
+        main(["check"])
+    assert re.search(r"masked_softmax +FAILED: .*\n  dropout +ok", capsys.readouterr().out)

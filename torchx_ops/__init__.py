@@ -7,6 +7,7 @@ from torchx_ops.ops.dropout_add_layer_norm import dropout_add_layer_norm
 from torchx_ops.ops.masked_softmax import masked_softmax
 from torchx_ops.ops.varlen_attention import varlen_attention
 
+__version__ = "0.1.0"
 __all__ = [
     "attention",
     "data",

@@ -18,10 +18,7 @@
 
 namespace tx::cpu {
 
-// The tests set TX_VECTOR_BYTES to run AVX-512's tiling on machines that lack it.
-#if defined(TX_VECTOR_BYTES)
-constexpr int kVectorBytes = TX_VECTOR_BYTES;
-#elif defined(__AVX512F__)
+#if defined(__AVX512F__)
 constexpr int kVectorBytes = 64;
 #elif defined(__AVX2__)
 constexpr int kVectorBytes = 32;

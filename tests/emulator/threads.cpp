@@ -123,8 +123,10 @@ SWITCHES_STACKS void add_fiber() {
 
 }  // namespace
 
+void report(const char* message) { fault_message = message; }
+
 void fault(const char* message) {
-  fault_message = message;
+  report(message);
   jump(launcher);
 }
 
@@ -152,7 +154,7 @@ const char* run_grid(const cudaLaunchConfig_t& config, bool backwards,
 #endif
   std::vector<char> memory(shared_bytes + 2 * margin, char(kPoison));
   shared = memory.data() + margin;
-  for (unsigned block = 0; block < gridDim.x && !fault_message; ++block) {
+  for (unsigned block = 0; block < gridDim.x; ++block) {
     blockIdx.x = backwards ? gridDim.x - 1 - block : block;
     std::fill_n(shared, shared_bytes, char(kPoison));
     for (unsigned i = 0; i < blockDim.x; ++i) {

@@ -1,6 +1,6 @@
 import torch
 
-from tests.ops.harness import outputs_and_gradients
+from torchx_ops.check.accuracy import outputs_and_gradients
 
 
 def randomize(module):

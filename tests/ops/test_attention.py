@@ -12,8 +12,9 @@ from torch import randn, tensor
 from torch.testing import assert_close
 
 import torchx_ops as tx
-from tests.ops import table
-from tests.ops.harness import FLOAT_TYPES, check, composites, outputs_and_gradients
+from tests.ops.harness import check
+from torchx_ops.check import cases
+from torchx_ops.check.accuracy import FLOAT_TYPES, composites, outputs_and_gradients
 
 pytestmark = pytest.mark.kernel
 
@@ -73,9 +74,9 @@ def test_padding_may_hold_anything(uniform, queries, hidden_by):
 
 def test_causal_alignment(uniform):
     assert_values(tx.attention(*uniform(2, 4), is_causal=True), [1, 1.5])
-    assert_values(tx.attention(*uniform(2, 4), **table.BOTTOM_RIGHT), [7 / 3, 3.75])
+    assert_values(tx.attention(*uniform(2, 4), **cases.BOTTOM_RIGHT), [7 / 3, 3.75])
     lengths = {"query_lengths": tensor([1, 2]), "key_lengths": tensor([2, 3])}
-    output = tx.attention(*uniform(2, 4, batch=2), **lengths, **table.BOTTOM_RIGHT)
+    output = tx.attention(*uniform(2, 4, batch=2), **lengths, **cases.BOTTOM_RIGHT)
     assert_values(output, [1.5, 0, 1.5, 7 / 3])
 
 
@@ -232,15 +233,15 @@ def test_random_shapes(device, data):
     queries, keys = number(1, 130), number(1, 300)
     mask_shape = [choice(1, size) for size in (batch, key_heads * group, queries, keys)]
     lengths = [[number(0, width) for _ in range(batch)] for width in (queries, keys)]
-    case = table.attention(
+    case = cases.attention(
         "random",
         (batch, key_heads * group, queries, keys, choice(number(1, 70), 8 * number(1, 9))),
         key_heads=key_heads,
         value_dim=choice(None, number(1, 40)),
-        mask=choice(None, lambda: table.keep(*mask_shape), lambda: table.bias(*mask_shape)),
+        mask=choice(None, lambda: cases.keep(*mask_shape), lambda: cases.bias(*mask_shape)),
         lengths=choice((), lengths),
         dropout_p=choice(0.0, 0.2),
-        **choice({}, {"is_causal": True}, table.BOTTOM_RIGHT),
+        **choice({}, {"is_causal": True}, cases.BOTTOM_RIGHT),
     )
     check(case, choice(*FLOAT_TYPES), device)
 

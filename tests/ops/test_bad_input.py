@@ -1,14 +1,18 @@
 """Bad input gets an exception that names the op, what it needs and what it got."""
 
 import math
+from functools import partial
 
 import pytest
 import torch
-from torch import ones, tensor
+from torch import ones
 
 import torchx_ops as tx
 from tests.ops.harness import kernel_calls
-from tests.ops.table import SMALL_CASES
+from torchx_ops.check.cases import SMALL_CASES
+
+# Bad lengths that are already on a GPU stop it, which test_cuda.py covers.
+tensor = partial(torch.tensor, device="cpu")
 
 
 def attend(query=(2, 4, 3, 8), key=(2, 4, 4, 8), value=None, **options):
@@ -27,7 +31,19 @@ def norm(residual=(2, 4), weight=(4,), **options):
     return tx.dropout_add_layer_norm(ones(2, 4), ones(residual), ones(weight), None, **options)
 
 
+BAD_VALUES = [
+    (
+        lambda: attend(key_lengths=tensor([1, 5])),
+        "attention: key_lengths .*0 and 4, got 5 at index 1",
+    ),
+    (lambda: attend(query_lengths=tensor([-1, 1])), "attention: query_lengths .*got -1"),
+    (lambda: varlen([0, 4, 2]), "varlen_attention: query_offsets .*got 4 then 2"),
+    (lambda: varlen([0, 4, 7]), "varlen_attention: .*at most 6 .*got 4 then 7"),
+    (lambda: varlen([1, 4, 6]), "varlen_attention: .*from 0 .*got 1 then 4"),
+    (lambda: varlen([0, 4, 6], longest=3), "varlen_attention: .*steps of at most 3, got 0 then 4"),
+]
 BAD_CALLS = [
+    *BAD_VALUES,
     (lambda: attend(attn_mask=ones(2, 1, 1, 3)), r"attention: .*\(2, 4, 3, 4\).*\(2, 1, 1, 3\)"),
     (
         lambda: attend((2, 3, 8), (2, 4, 8), attn_mask=ones(3, 3, 4)),
@@ -43,20 +59,11 @@ BAD_CALLS = [
     (lambda: attend((8,), (8,)), r"attention: .*got \(8,\)"),
     (lambda: attend(ones(2, 4, 3, 8).double()), "attention: key must be float64, got float32"),
     (lambda: attend(ones(2, 4, 3, 8).int()), "attention: query must be float32, .*got int32"),
-    (
-        lambda: attend(key_lengths=tensor([1, 5])),
-        "attention: key_lengths .*0 and 4, got 5 at index 1",
-    ),
-    (lambda: attend(query_lengths=tensor([-1, 1])), "attention: query_lengths .*got -1"),
     (lambda: attend(key_lengths=tensor([1])), r"attention: key_lengths .*\(2,\), got \(1,\)"),
     (lambda: attend(key_lengths=ones(2)), "attention: key_lengths .*integer.*float32"),
     (lambda: attend(key_lengths=[1, 2]), "attention: key_lengths .*integer tensor, got list"),
     (lambda: attend(dropout_p=1.5), "attention: .*between 0 and 1, got 1.5"),
     (lambda: attend(causal_align="left"), "attention: causal_align .*got 'left'"),
-    (lambda: varlen([0, 4, 2]), "varlen_attention: query_offsets .*got 4 then 2"),
-    (lambda: varlen([0, 4, 7]), "varlen_attention: .*at most 6 .*got 4 then 7"),
-    (lambda: varlen([1, 4, 6]), "varlen_attention: .*from 0 .*got 1 then 4"),
-    (lambda: varlen([0, 4, 6], longest=3), "varlen_attention: .*steps of at most 3, got 0 then 4"),
     (lambda: varlen([0, 4, 6], longest=-1), "varlen_attention: a maximum length .*got -1"),
     (lambda: varlen([0, 4, 6], heads=1), "varlen_attention: .*enable_gqa=True"),
     (lambda: tx.masked_softmax(ones(2, 4), ones(3)), r"masked_softmax: .*\(2, 4\), got \(3,\)"),
@@ -74,6 +81,12 @@ BAD_CALLS = [
 @pytest.mark.parametrize(("call", "message"), BAD_CALLS)
 def test_message(call, message, device):
     with torch.device(device), pytest.raises((RuntimeError, TypeError, ValueError), match=message):
+        call()
+
+
+@pytest.mark.parametrize(("call", "message"), BAD_VALUES)
+def test_values_are_checked_before_they_leave_the_host(call, message):
+    with torch.device("meta"), pytest.raises(RuntimeError, match=message):
         call()
 
 
@@ -95,6 +108,8 @@ def spoiled(argument):
 @pytest.mark.kernel
 @pytest.mark.parametrize("case", SMALL_CASES, ids=lambda case: case.name)
 def test_torch_ops_survive_any_one_wrong_argument(case, device):
+    if device == "cuda":
+        pytest.skip("offsets that no longer fit would stop the GPU for all later tests")
     refusals = 0
     for op, args in kernel_calls(case, case.inputs(torch.float32, device)):
         for index, argument in enumerate(args):

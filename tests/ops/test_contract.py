@@ -3,16 +3,9 @@
 import pytest
 import torch
 
-from tests.ops.harness import (
-    FLOAT_TYPES,
-    assert_accurate,
-    check,
-    largest,
-    leaves,
-    outputs_and_gradients,
-    threads,
-)
-from tests.ops.table import CASES, SMALL_CASES
+from tests.ops.harness import assert_accurate, check, threads
+from torchx_ops.check.accuracy import FLOAT_TYPES, largest, leaves, outputs_and_gradients
+from torchx_ops.check.cases import CASES, SMALL_CASES
 
 pytestmark = pytest.mark.kernel
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -71,7 +64,7 @@ def test_results_are_not_trivial(case, device):
 
 @every_case
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_strides_change_no_bit(case, dtype, device):
+def test_strides_change_no_bit(case, dtype, device, deterministic):
     inputs = case.inputs(dtype, device)
     expected = outputs_and_gradients(case, inputs)
     for layout in (reversed_axes, channels_last, sliced, offset_rows):
@@ -81,14 +74,14 @@ def test_strides_change_no_bit(case, dtype, device):
 
 @small_cases
 @pytest.mark.parametrize("layout", [expanded, far_apart])
-def test_extreme_strides_change_no_bit(case, layout, device):
+def test_extreme_strides_change_no_bit(case, layout, device, deterministic):
     inputs = [layout(x) for x in case.inputs(torch.bfloat16, device)]
     expected = outputs_and_gradients(case, [x.contiguous() for x in inputs])
     torch.testing.assert_close(outputs_and_gradients(case, inputs), expected, rtol=0, atol=0)
 
 
 @every_case
-def test_repeats_and_leaves_inputs_alone(case, device):
+def test_repeats_and_leaves_inputs_alone(case, device, deterministic):
     inputs = case.inputs(torch.float32, device)
     first, second = (outputs_and_gradients(case, inputs) for _ in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
@@ -106,7 +99,7 @@ def test_any_thread_count(case, count):
 
 
 @small_cases
-def test_first_and_second_derivatives(case, device):
+def test_first_and_second_derivatives(case, device, deterministic):
     inputs = leaves(case.inputs(torch.float64, device))
     assert torch.autograd.gradcheck(case, inputs)
     assert torch.autograd.gradgradcheck(case, inputs, fast_mode=True)

@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 import torchx_ops as tx
-from tests.ops.harness import composites
+from torchx_ops.check.accuracy import composites
 
 pytestmark = pytest.mark.kernel
 

@@ -5,7 +5,7 @@ from torch import randn
 from torch.testing import assert_close
 
 import torchx_ops as tx
-from tests.ops.harness import outputs_and_gradients
+from torchx_ops.check.accuracy import outputs_and_gradients
 
 pytestmark = pytest.mark.kernel
 

@@ -6,16 +6,9 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from tests.ops.harness import (
-    KernelCalls,
-    as_tuple,
-    composites,
-    kernel_calls,
-    leaves,
-    outputs_and_gradients,
-    upstream,
-)
-from tests.ops.table import SMALL_CASES
+from tests.ops.harness import KernelCalls, kernel_calls
+from torchx_ops.check.accuracy import as_tuple, composites, leaves, outputs_and_gradients, upstream
+from torchx_ops.check.cases import SMALL_CASES
 
 pytestmark = pytest.mark.parametrize("case", SMALL_CASES, ids=lambda case: case.name)
 
@@ -72,7 +65,7 @@ def test_export(case, device):
     assert_close(actual, outputs_and_gradients(case, inputs))
 
 
-def test_autocast(case, device):
+def test_autocast(case, device, deterministic):
     inputs = case.inputs(torch.float32, device)
     with torch.autocast(device, torch.bfloat16):
         actual = outputs_and_gradients(case, inputs)

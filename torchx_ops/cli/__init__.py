@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from torchx_ops.cli import predict, train
+from torchx_ops.cli import check, predict, train
 from torchx_ops.errors import InputError
 
 
@@ -13,7 +13,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="torchx-ops", description="Train and use text models on the torchx_ops kernels."
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in (train, predict):
+    for command in (train, predict, check):
         command.add_parser(commands)
     options = parser.parse_args(arguments)
     try:

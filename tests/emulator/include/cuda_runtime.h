@@ -24,7 +24,8 @@ extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace emulator {
 
-// Abandons the kernel, whose launch then fails with this message.
+// Each makes the launch fail with this message. A fault also abandons the kernel.
+void report(const char* message);
 [[noreturn]] void fault(const char* message);
 
 // Waits until all 32 lanes have come with the same operation, which then runs on their operands.

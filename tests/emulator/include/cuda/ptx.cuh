@@ -5,8 +5,9 @@
 
 #include "cuda/types.cuh"
 
+// The kernel runs on, as other blocks would, and its launch then fails.
 #define TX_DEVICE_ASSERT(condition, message) \
-  ((condition) ? void() : emulator::fault("device-side assert triggered: " message))
+  ((condition) ? void() : emulator::report("device-side assert triggered: " message))
 
 namespace tx::cuda {
 

@@ -1,44 +1,57 @@
-"""The calls that test_contract.py holds to what every op owes. A new op adds its rows here."""
+"""The calls that are held to what every op owes. A new op adds its rows here."""
 
 import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import torch
-from torch import randn, tensor
+from torch import Tensor, randn, tensor
 
 import torchx_ops as tx
-from tests.ops.harness import Case
+from torchx_ops.check.accuracy import Case
+
+Shape = tuple[int, ...]
+Make = Callable[[], Tensor]
 
 
-def keep(*shape):
+def keep(*shape: int) -> Tensor:
     return torch.rand(shape) < 0.7
 
 
-def bias(*shape):
+def bias(*shape: int) -> Tensor:
     return randn(shape).masked_fill(torch.rand(shape) < 0.2, -math.inf)
 
 
-def window(queries, keys):
+def window(queries: int, keys: int) -> Tensor:
     """A band and a few global keys: empty, partial and full tiles."""
     distance = torch.arange(queries)[:, None] - torch.arange(keys)
     return (distance.abs() < 150) | (torch.arange(keys) < 3)
 
 
-def padding(keys, *spans):
+def padding(keys: int, *spans: tuple[int, int]) -> Tensor:
     """A key-padding mask that shows [start, stop) of each row."""
     positions = torch.arange(keys)
     return torch.stack([(positions >= a) & (positions < b) for a, b in spans])[:, None, None]
 
 
 def attention(
-    name, shape, *, key_heads=None, value_dim=None, mask=None, lengths=(), small=False, **options
-):
+    name: str,
+    shape: Shape,
+    *,
+    key_heads: int | None = None,
+    value_dim: int | None = None,
+    mask: Make | None = None,
+    lengths: Sequence[list[int]] = (),
+    small: bool = False,
+    **options: Any,
+) -> Case:
     batch, heads, queries, keys, dim = shape
     key_heads, value_dim = key_heads or heads, dim if value_dim is None else value_dim
     names = ["attn_mask"] * bool(mask) + ["query_lengths", "key_lengths"] * bool(lengths)
 
-    def make():
+    def make() -> list[Tensor]:
         return [
             randn(batch, heads, queries, dim),
             randn(batch, key_heads, keys, dim),
@@ -47,8 +60,8 @@ def attention(
             *map(tensor, lengths),
         ]
 
-    def function(query, key, value, *others):
-        named = dict(zip(names, others, strict=True))
+    def function(query: Tensor, key: Tensor, value: Tensor, *others: Tensor) -> Tensor:
+        named: dict[str, Any] = dict(zip(names, others, strict=True))
         return tx.attention(query, key, value, **named, enable_gqa=True, **options)
 
     terms = max(keys, queries * heads // key_heads) + dim + value_dim
@@ -56,43 +69,67 @@ def attention(
 
 
 def varlen(
-    name, query_lengths, key_lengths, heads, key_heads, dim, *, spare=0, small=False, **options
-):
-    def make():
+    name: str,
+    query_lengths: list[int],
+    key_lengths: list[int],
+    heads: int,
+    key_heads: int,
+    dim: int,
+    *,
+    spare: int = 0,
+    small: bool = False,
+    **options: Any,
+) -> Case:
+    def make() -> list[Tensor]:
         queries, keys = sum(query_lengths) + spare, sum(key_lengths) + spare
         offsets = [tensor([0, *accumulate(lengths)]) for lengths in (query_lengths, key_lengths)]
         return [randn(queries, heads, dim), *randn(2, keys, key_heads, dim), *offsets]
 
-    longest = {"max_query_length": max(query_lengths), "max_key_length": max(key_lengths) + spare}
+    longest: dict[str, Any] = {
+        "max_query_length": max(query_lengths),
+        "max_key_length": max(key_lengths) + spare,
+    }
     function = partial(tx.varlen_attention, **longest, enable_gqa=True, **options)
     terms = max(*key_lengths, max(query_lengths) * heads // key_heads) + 2 * dim
     return Case(f"varlen_attention-{name}", function, make, terms, small)
 
 
-def softmax(name, shape, mask=None, small=False, **options):
-    def make():
+def softmax(
+    name: str, shape: Shape, mask: Make | None = None, small: bool = False, **options: Any
+) -> Case:
+    def make() -> list[Tensor]:
         return [3 * randn(shape), *([mask()] if mask else [])]
 
     function = partial(tx.masked_softmax, **options)
     return Case(f"masked_softmax-{name}", function, make, shape[-1] + 8, small)
 
 
-def dropout(name, shape, p, small=False):
+def dropout(name: str, shape: Shape, p: float, small: bool = False) -> Case:
     return Case(f"dropout-{name}", partial(tx.dropout, p=p), lambda: [randn(shape)], 1, small)
 
 
-def norm(name, shape, *, affine=2, center=0, small=False, **options):
-    def make():
+def norm(
+    name: str,
+    shape: Shape,
+    *,
+    affine: int = 2,
+    center: float = 0,
+    small: bool = False,
+    **options: Any,
+) -> Case:
+    def make() -> list[Tensor]:
         return [randn(shape), randn(shape) + center, *randn(affine, shape[-1])]
 
-    def function(x, residual, weight=None, bias=None):
+    def function(
+        x: Tensor, residual: Tensor, weight: Tensor | None = None, bias: Tensor | None = None
+    ) -> Any:
         return tx.dropout_add_layer_norm(x, residual, weight, bias, **options)
 
     terms = shape[-1] + math.prod(shape[:-1]) + 8
     return Case(f"dropout_add_layer_norm-{name}", function, make, terms, small)
 
 
-BOTTOM_RIGHT = {"is_causal": True, "causal_align": "bottom_right"}
+BOTTOM_RIGHT: dict[str, Any] = {"is_causal": True, "causal_align": "bottom_right"}
 
 CASES = [
     attention("tiny", (2, 2, 3, 4, 3), mask=lambda: keep(2, 1, 3, 4), small=True),
@@ -194,6 +231,8 @@ CASES = [
     norm("large", (7, 100, 128), p=0.1, return_sum=True),
     norm("odd-width", (33, 771), p=0.5, eps=0.1),
     norm("wide", (3, 9001), p=0.1),
+    norm("wide-many-rows", (5, 8200), return_sum=True),
+    norm("two-warps", (11, 1000), p=0.1),
     norm("no-affine", (50, 20), affine=0),
     norm("far-from-zero", (20, 64), center=100),
     norm("evaluation", (9, 40), p=0.5, training=False),

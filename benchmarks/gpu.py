@@ -1,0 +1,88 @@
+"""The GPU's workloads: larger than the CPU's, in bfloat16 too, and with targets of their own."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import torchx_ops as tx
+from benchmarks import attention, models, row_ops
+from benchmarks.workload import OURS, TOKENS, Workload, forward_backward, imdb_lengths
+
+REFERENCE_SHAPE = (64, 8, 512, 128)
+
+
+def in_bfloat16(make: Callable[..., Workload], *args: Any, **options: Any) -> Workload:
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        return make(*args, **options)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def packed() -> Workload:
+    batch, heads, width, dim = REFERENCE_SHAPE
+    lengths = imdb_lengths(batch)
+    *operands, grad = torch.randn(4, int(lengths.sum()), heads, dim)
+    offsets = F.pad(lengths.cumsum(0), (1, 0)).to(grad.device)
+    narrow = offsets.int()
+
+    def ours(query: Tensor, key: Tensor, value: Tensor, p: float) -> Tensor:
+        longest = {"max_query_length": width, "max_key_length": width}
+        return tx.varlen_attention(query, key, value, offsets, offsets, **longest, dropout_p=p)
+
+    def flash(query: Tensor, key: Tensor, value: Tensor, p: float) -> Tensor:
+        sequences = (narrow, narrow, width, width)
+        return torch.ops.aten._flash_attention_forward(
+            query, key, value, *sequences, p, False, False
+        )[0]
+
+    functions = {OURS: ours, "FlashAttention-2": flash}
+    return Workload(
+        {name: forward_backward(f, operands, grad) for name, f in functions.items()},
+        0.1,
+        flops=attention.flops(heads * lengths.square().sum().item(), dim),
+        targets={"FlashAttention-2": 1},
+    )
+
+
+def memory_bound(make: Callable[..., Workload], *args: Any) -> Workload:
+    return replace(make(*args), targets={"eager": 1, "torch.compile": 1}, share_target=0.8)
+
+
+def reference_step() -> Workload:
+    return replace(models.reference_step(), targets={"padded, compiled": 2})
+
+
+_ROW_OPS = {
+    "masked_softmax 64x8x512x512": (row_ops.masked_softmax, (64, 8, 512, 512), True),
+    "dropout 131072x1024": (row_ops.dropout, (131072, 1024)),
+    "dropout_add_layer_norm 131072x768": (row_ops.dropout_add_layer_norm, (131072, 768)),
+}
+WORKLOADS = {
+    "attention 64x8x512x128, IMDB, dropout, bfloat16": partial(
+        in_bfloat16, attention.ragged, TOKENS, 0.1, 3, REFERENCE_SHAPE
+    ),
+    "varlen_attention, the same packed": partial(in_bfloat16, packed),
+    "attention 64x8x512x128, IMDB, dropout": partial(
+        attention.ragged, TOKENS, 0.1, 2, REFERENCE_SHAPE
+    ),
+    "attention 64x8x512x128": partial(attention.dense, REFERENCE_SHAPE),
+    "attention 64x8x512x128, bfloat16": partial(in_bfloat16, attention.dense, REFERENCE_SHAPE),
+    "attention 16x16x2048x64, causal, dropout, bfloat16": partial(
+        in_bfloat16, attention.dense, (16, 16, 2048, 64), 0.1, is_causal=True
+    ),
+    "attention decoding, 32 on 8 heads, 32768 keys, bfloat16": partial(
+        in_bfloat16, attention.decoding, 1, 32, 8, 32768, 128
+    ),
+    **{name: partial(memory_bound, *call) for name, call in _ROW_OPS.items()},
+    **{
+        f"{name}, bfloat16": partial(in_bfloat16, memory_bound, *call)
+        for name, call in _ROW_OPS.items()
+    },
+    "reference training step": reference_step,
+}

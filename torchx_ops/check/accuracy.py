@@ -1,0 +1,91 @@
+"""Runs a call on the kernels or on the composites, and holds results to the one accuracy rule."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from torchx_ops.ops.dtypes import accumulator
+from torchx_ops.ops.wiring import Op
+
+FLOAT_TYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+
+
+@dataclass(frozen=True)
+class Case:
+    """One call of a public function. `make()` gives its tensors; float ones get gradients."""
+
+    name: str  # starts with the function's, and a dash
+    function: Callable[..., Any]
+    make: Callable[[], Sequence[Tensor]]
+    terms: int  # in the longest sum behind any result
+    small: bool = False  # cheap enough for gradcheck and the compiler
+
+    def inputs(self, dtype: torch.dtype, device: str) -> list[Tensor]:
+        torch.manual_seed(1)
+        return [x.to(device, dtype if x.is_floating_point() else x.dtype) for x in self.make()]
+
+    def __call__(self, *inputs: Tensor) -> Any:
+        torch.manual_seed(2)
+        return self.function(*inputs)
+
+
+def as_tuple(outputs: Any) -> tuple[Tensor, ...]:
+    return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
+def leaves(inputs: Sequence[Tensor]) -> list[Tensor]:
+    return [x.detach().requires_grad_(x.is_floating_point()) for x in inputs]
+
+
+def upstream(output: Tensor) -> Tensor:
+    """Fixed gradients of at most 1 that every float type holds exactly."""
+    generator = torch.Generator().manual_seed(3)
+    return (torch.randint(-64, 65, output.shape, generator=generator, device="cpu") / 64).to(output)
+
+
+def outputs_and_gradients(
+    function: Callable[..., Any],
+    inputs: Sequence[Tensor],
+    layout: Callable[[Tensor], Tensor] = lambda x: x,
+) -> list[Tensor]:
+    inputs = leaves(inputs)
+    outputs = as_tuple(function(*inputs))
+    wanted = [x for x in inputs if x.requires_grad]
+    grads = torch.autograd.grad(outputs, wanted, [layout(upstream(out)) for out in outputs])
+    return [x.detach() for x in (*outputs, *grads)]
+
+
+@contextmanager
+def composites() -> Iterator[None]:
+    with mock.patch.object(Op, "__call__", lambda op, *args: op.composite(*args)):
+        yield
+
+
+def largest(x: Tensor) -> float:
+    return x.abs().max().item() if x.numel() else 0.0
+
+
+def faults(case: Case, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> Iterator[str]:
+    """Allows twice plain PyTorch's error, with a floor of √n ulp of the largest result."""
+    with composites():
+        plain = outputs_and_gradients(case, inputs)
+        exact = outputs_and_gradients(
+            case, [x.double() if x.is_floating_point() else x for x in inputs]
+        )
+    size = max(map(largest, exact))
+    for index, (ours, theirs, truth) in enumerate(zip(results, plain, exact, strict=True)):
+        if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+            yield f"{case.name}: result {index} is {ours.dtype} of shape {tuple(ours.shape)}"
+            continue
+        # Sums run in at least float32, so only that type's ulp is multiplied by √n.
+        summing = math.sqrt(case.terms) * torch.finfo(accumulator(ours.dtype)).eps
+        floor = max(summing, torch.finfo(ours.dtype).eps) * size
+        allowed = max(2 * largest(theirs - truth), floor)
+        if not (error := largest(ours - truth)) <= allowed:
+            yield f"{case.name}: result {index} is off by {error:.3g}, over {allowed:.3g}"
