@@ -100,6 +100,9 @@ class Forward {
     return [this, first, stride, dim, begin = tile.begin](int64_t key)
                TX_INLINE_LAMBDA -> const T* {
                  const Row row{first.data + key * stride, first.step, first.dtype};
+                 // Rows are read too far out of order for the processor to foresee the next.
+                 for (int64_t byte = 0; byte < dim * size_of(first.dtype); byte += 64)
+                   __builtin_prefetch(row.data + kLanes<T> * stride + byte);
                  const int64_t slot = key & (kLanes<T> - 1);
                  if (block_.seen(begin + key)) [[likely]]
                    return read(row, dim, staged_keys_[slot]);

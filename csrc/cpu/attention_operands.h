@@ -125,18 +125,13 @@ TX_INLINE void score_rows(const Matrix<T>& queries, int64_t rows, int64_t dim, i
     const T* keys[kLanes<T>];
     for (int k = 0; k < kLanes<T>; ++k) keys[k] = key_at(first + k);
     for (int64_t row = 0; row < rows; ++row) {
-      Vec<T> products[kLanes<T>];
+      Vec<T> products[kLanes<T>] = {};
+      for_each_vector<T>(dim, [&](int64_t i, auto extent) {
+        const Vec<T> query = load(queries[row] + i);
 #pragma GCC unroll 16
-      for (int k = 0; k < kLanes<T>; ++k) {
-        products[k] = Vec<T>{};
-        for_each_vector<T>(dim, [&](int64_t i, auto extent) {
-          products[k] += load(queries[row] + i) * load(keys[k] + i, extent);
-        });
-      }
-      transpose(products);
-#pragma GCC unroll 16
-      for (int k = 1; k < kLanes<T>; ++k) products[0] += products[k];
-      store(scores[row] + first, products[0]);
+        for (int k = 0; k < kLanes<T>; ++k) products[k] += query * load(keys[k] + i, extent);
+      });
+      store(scores[row] + first, sum_each(products));
     }
   }
 }

@@ -197,17 +197,34 @@ TX_INLINE T max_over(int64_t size, Term term) {
   return max_lanes(fold(size, -kInfinity<T>, term, [](auto a, auto b) { return max(a, b); }));
 }
 
-// Transposes a square of vectors by swapping off-diagonal blocks of halving size.
-template <class V, int Block = kLanesOf<V> / 2>
-TX_INLINE void transpose(V (&rows)[kLanesOf<V>]) {
+// Swaps the off-diagonal blocks of lanes of a pair of vectors.
+template <int Block, class V>
+TX_INLINE void swap_blocks(V& a, V& b) {
   constexpr auto upper = [](int i) { return i & Block ? kLanesOf<V> + i - Block : i; };
   constexpr auto lower = [](int i) { return i & Block ? kLanesOf<V> + i : i + Block; };
+  const V first = shuffle<upper>(a, b);
+  b = shuffle<lower>(a, b);
+  a = first;
+}
+
+// Lane i of the result is the sum of the lanes of rows[i], which are overwritten.
+template <class V, int Block = kLanesOf<V> / 2>
+TX_INLINE V sum_each(V (&rows)[kLanesOf<V>]) {
+#pragma GCC unroll 16
+  for (int row = 0; row < Block; ++row) {
+    swap_blocks<Block>(rows[row], rows[row + Block]);
+    rows[row] += rows[row + Block];
+  }
+  if constexpr (Block > 1) return sum_each<V, Block / 2>(rows);
+  return rows[0];
+}
+
+// Transposes a square of vectors by swapping blocks of halving size.
+template <class V, int Block = kLanesOf<V> / 2>
+TX_INLINE void transpose(V (&rows)[kLanesOf<V>]) {
 #pragma GCC unroll 16
   for (int row = 0; row < kLanesOf<V>; ++row) {
-    if (row & Block) continue;
-    const V a = rows[row], b = rows[row + Block];
-    rows[row] = shuffle<upper>(a, b);
-    rows[row + Block] = shuffle<lower>(a, b);
+    if (!(row & Block)) swap_blocks<Block>(rows[row], rows[row + Block]);
   }
   if constexpr (Block > 1) transpose<V, Block / 2>(rows);
 }
