@@ -60,7 +60,8 @@ void align(Heads& tensor, const Sequences& sequences, int64_t heads, int64_t cha
 }
 
 bool is_tiled(const AttentionParams& p) {
-  return p.query.dtype != Dtype::Float64 && std::max(p.head_dim, p.value_dim) <= kMaxTiledDim &&
+  return p.query.dtype != Dtype::Float64 && p.head_dim > 0 &&
+         std::max(p.head_dim, p.value_dim) <= kMaxTiledDim &&
          std::max({p.queries.positions * p.group(), p.keys.positions, p.batch, p.heads}) <=
              kMaxTiledRows;
 }

@@ -184,9 +184,8 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
       with_stored_type(p.mask.dtype, [&]<class M>(M) {
         const M* const column = reinterpret_cast<const M*>(p.mask.data) + key * p.mask.step;
         weights.for_each([&](float& score, int half, int offset) {
-          if (key + half >= mine[offset].limit) return;
-          score =
-              add_bias(score, float(widen(column[mine[offset].mask_offset + half * p.mask.step])));
+          const M* const stored = column + mine[offset].mask_offset + half * p.mask.step;
+          score = add_bias(score, float(widen(key + half < mine[offset].limit ? *stored : M{})));
         });
       });
     }

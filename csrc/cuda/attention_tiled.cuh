@@ -233,8 +233,9 @@ class QueryBlock : public Place {
         const M* const masks[2] = {query_row<M>(p_.mask, row(0)) + key * step,
                                    query_row<M>(p_.mask, row(1)) + key * step};
         scores.for_each([&](float& score, int half, int offset) {
-          if (key + offset >= limits[half]) return;
-          score = add_bias(score, float(widen(masks[half][offset * step])));
+          // With no branch around them, the loads overlap.
+          const M bias = key + offset < limits[half] ? masks[half][offset * step] : M{};
+          score = add_bias(score, float(widen(bias)));
         });
       });
     }

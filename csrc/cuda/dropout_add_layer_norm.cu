@@ -104,34 +104,36 @@ __global__ void __launch_bounds__(kMaxTeam)
   team.for_each_row([&](int64_t row, int64_t size) {
     Held<T> normals, grads;
     const auto load_sum = [&] { team.load(p.sum[row], size, normals); };
+    const auto load_grads = [&] { team.load(p.grad_output[row], size, grads); };
+    if constexpr (Whole) load_grads();  // so that they are in flight together with the sum
     const Moments<T> moments(team, size, p.eps, normals, load_sum);
     T grad_total = 0, aligned_total = 0;
-    team.pass(load_sum, [&] {
-      team.load(p.grad_output[row], size, grads);
-      moments.normalize(team, size, normals);
-      for_each_held<T>([&](int i) {
-        if constexpr (Whole) {
-          grad_weight[i] += grads[i] * normals[i];
-          grad_bias[i] += grads[i];
-        } else if (team.has(i, size)) {
-          const int64_t column = team.column(i);
-          const bool first = row == blockIdx.x;
-          weight_sums[column] = (first ? 0 : weight_sums[column]) + grads[i] * normals[i];
-          bias_sums[column] = (first ? 0 : bias_sums[column]) + grads[i];
-        }
-      });
-      combine_with(team, p.weight, 0, size, grads, Multiply{});
-      for_each_held<T>([&](int i) {
-        grad_total += grads[i];
-        aligned_total += grads[i] * normals[i];
-      });
-    });
+    team.pass([&] { load_sum(), load_grads(); },
+              [&] {
+                moments.normalize(team, size, normals);
+                for_each_held<T>([&](int i) {
+                  if constexpr (Whole) {
+                    grad_weight[i] += grads[i] * normals[i];
+                    grad_bias[i] += grads[i];
+                  } else if (team.has(i, size)) {
+                    const int64_t column = team.column(i);
+                    const bool first = row == blockIdx.x;
+                    weight_sums[column] = (first ? 0 : weight_sums[column]) + grads[i] * normals[i];
+                    bias_sums[column] = (first ? 0 : bias_sums[column]) + grads[i];
+                  }
+                });
+                combine_with(team, p.weight, 0, size, grads, Multiply{});
+                for_each_held<T>([&](int i) {
+                  grad_total += grads[i];
+                  aligned_total += grads[i] * normals[i];
+                });
+              });
     const T grad_mean = team.reduce(grad_total, Add{}) / T(size);
     const T aligned_mean = team.reduce(aligned_total, Add{}) / T(size);
     const auto restore = [&] {
       load_sum();
       moments.normalize(team, size, normals);
-      team.load(p.grad_output[row], size, grads);
+      load_grads();
       combine_with(team, p.weight, 0, size, grads, Multiply{});
     };
     team.pass(restore, [&] {

@@ -15,19 +15,20 @@ __global__ void __launch_bounds__(kMaxTeam, 1 + Whole)
     const int64_t query = p.causal == Causal::None ? 0 : row % p.queries;
     const int64_t size = key_limit(p.causal, query, p.queries, columns);
     Held<T> values;
+    const T scale = p.scale;
     T largest = kHidden, sum = 0;
     const auto load_scores = [&] {
       Held<T> bias = {};
-      int64_t needed = size;
+      int64_t needed = clamp(round_up(size, kPackSize), 0, columns);  // whole packs load faster
       if (p.mask) {
-        team.load(p.mask[row], size, bias);
+        team.load(p.mask[row], needed, bias);
         decltype(team.column(0)) end = 0;
         for_each_held<T>([&](int i) { end = bias[i] == kHidden ? end : team.column(i | 3) + 1; });
-        needed = clamp(end, 0, size);
+        needed = clamp(end, 0, needed);
       }
       team.load(p.scores[row], needed, values);
       for_each_held<T>([&](int i) {
-        values[i] = team.has(i, size) ? add_bias(values[i] * T(p.scale), bias[i]) : kHidden;
+        values[i] = team.has(i, size) ? add_bias(values[i] * scale, bias[i]) : kHidden;
       });
     };
     const auto exponentiate = [&] {
@@ -58,6 +59,7 @@ __global__ void __launch_bounds__(kMaxTeam, 1 + Whole)
   RowTeam<T, Whole> team(plan);
   team.with_row([&](int64_t row, int64_t columns) {
     Held<T> weights, grads;
+    const T scale = p.scale;
     T mean = 0;
     const auto load = [&] {
       team.load(p.weights[row], columns, weights);
@@ -69,8 +71,7 @@ __global__ void __launch_bounds__(kMaxTeam, 1 + Whole)
     });
     mean = team.reduce(mean, Add{});
     team.pass(load, [&] {
-      for_each_held<T>(
-          [&](int i) { grads[i] = weighted(weights[i], grads[i] - mean) * T(p.scale); });
+      for_each_held<T>([&](int i) { grads[i] = weighted(weights[i], grads[i] - mean) * scale; });
       team.store(p.grad_scores[row], columns, grads);
     });
   });

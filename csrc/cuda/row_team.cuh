@@ -103,30 +103,47 @@ class RowTeam {
 
   // Elements from `size` on are not read, and become 0 (or for a bool, hidden).
   TX_DEVICE void load(const Row& row, int64_t size, Held<T>& values) const {
+    // Each path issues all its loads before it uses the first.
     with_stored_type(row.dtype, [&]<class E>(E) {
       if constexpr (sizeof(E) > sizeof(T)) {  // too rare to be given twice the registers
         for_each_held<T>([&](int i) { values[i] = has(i, size) ? element<E>(row, column(i)) : 0; });
+      } else if (is_aligned<E>(row) && size % kPackSize == 0) {
+        // As words, since narrow elements would be taken apart as each load arrives.
+        using Words = Pack<uint32_t, sizeof(Pack<E, kPackSize>) / 4>;
+        Words words[kHeld<T> / kPackSize] = {};
+        for_each_pack([&](int i) {
+          if (!has(i, size)) return;
+          words[i / kPackSize] = *reinterpret_cast<Words*>(dense<E>(row) + column(i));
+        });
+        for_each_held<T>([&](int i) {
+          Pack<E, kPackSize> pack;
+          memcpy(&pack, &words[i / kPackSize], sizeof pack);
+          values[i] = T(widen(pack.elements[i % kPackSize]));
+        });
       } else {
-        // All loads are issued before the first is used.
-        Pack<E, kPackSize> packs[kHeld<T> / kPackSize] = {};
-        for_each_pack<E>(
-            row, size, [&](int i, const auto& stored) { packs[i / kPackSize] = stored; },
-            [&](int i, E stored) { packs[i / kPackSize].elements[i % kPackSize] = stored; });
-        for_each_held<T>(
-            [&](int i) { values[i] = T(widen(packs[i / kPackSize].elements[i % kPackSize])); });
+        E elements[kHeld<T>] = {};
+        for_each_pack([&](int first) {
+          for_each_element<E>(row, first, size, [&](int i, E stored) { elements[i] = stored; });
+        });
+        for_each_held<T>([&](int i) { values[i] = T(widen(elements[i])); });
       }
     });
   }
 
   TX_DEVICE void store(const Row& row, int64_t size, const Held<T>& values) const {
     with_float_type(row.dtype, [&]<class E>(E) {
-      const auto store_pack = [&](int i, Pack<E, kPackSize>& stored) {
-        const Pack<E, 2> low = narrow<E>(values[i], values[i + 1]);
-        const Pack<E, 2> high = narrow<E>(values[i + 2], values[i + 3]);
-        stored = {low.elements[0], low.elements[1], high.elements[0], high.elements[1]};
-      };
-      for_each_pack<E>(row, size, store_pack,
-                       [&](int i, E& stored) { stored = narrow<E>(values[i]); });
+      const bool aligned = is_aligned<E>(row);
+      for_each_pack([&](int first) {
+        if (aligned && has(first + kPackSize - 1, size)) {
+          const Pack<E, 2> low = narrow<E>(values[first], values[first + 1]);
+          const Pack<E, 2> high = narrow<E>(values[first + 2], values[first + 3]);
+          *reinterpret_cast<Pack<E, kPackSize>*>(dense<E>(row) + column(first)) = {
+              low.elements[0], low.elements[1], high.elements[0], high.elements[1]};
+        } else {
+          for_each_element<E>(row, first, size,
+                              [&](int i, E& stored) { stored = narrow<E>(values[i]); });
+        }
+      });
     });
   }
 
@@ -154,23 +171,29 @@ class RowTeam {
   }
 
  private:
-  // Visits this thread's elements before `size`: as packs where memory allows, or else one by one.
-  template <class E, class OnPack, class OnElement>
-  TX_DEVICE void for_each_pack(const Row& row, int64_t size, OnPack on_pack,
-                               OnElement on_element) const {
-    using Stored = Pack<E, kPackSize>;
-    const bool aligned = row.step == 1 && uintptr_t(row.data) % alignof(Stored) == 0;
+  template <class E>
+  static TX_DEVICE E* dense(const Row& row) {
+    return reinterpret_cast<E*>(row.data);
+  }
+
+  template <class E>
+  static TX_DEVICE bool is_aligned(const Row& row) {
+    return row.step == 1 && uintptr_t(row.data) % alignof(Pack<E, kPackSize>) == 0;
+  }
+
+  template <class Body>
+  static TX_DEVICE void for_each_pack(Body body) {
 #pragma unroll
-    for (int first = 0; first < kHeld<T>; first += kPackSize) {
-      if (aligned && has(first + kPackSize - 1, size)) {
-        on_pack(first, *reinterpret_cast<Stored*>(reinterpret_cast<E*>(row.data) + column(first)));
-      } else if (has(first, size)) {
-        E* stored = &element<E>(row, column(first));
+    for (int first = 0; first < kHeld<T>; first += kPackSize) body(first);
+  }
+
+  // Visits the elements of one pack that lie before `size`.
+  template <class E, class Body>
+  TX_DEVICE void for_each_element(const Row& row, int first, int64_t size, Body body) const {
+    E* stored = dense<E>(row) + column(first) * row.step;
 #pragma unroll
-        for (int i = first; i < first + kPackSize; ++i, stored += row.step) {
-          if (has(i, size)) on_element(i, *stored);
-        }
-      }
+    for (int i = first; i < first + kPackSize; ++i, stored += row.step) {
+      if (has(i, size)) body(i, *stored);
     }
   }
 

@@ -130,7 +130,7 @@ def test_second_derivative_at_head_dim_1(device):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("queries", [2, 110])
-def test_nan_in_holes_and_past_lengths_changes_no_bit(dtype, queries, device):
+def test_nan_in_holes_and_past_lengths_changes_no_bit(dtype, queries, device, deterministic):
     query_lengths, key_lengths = tensor([queries, queries // 2]), tensor([200, 290])
     mask = torch.randn(2, 1, 1, 300).masked_fill(torch.rand(2, 1, 1, 300) < 0.3, -math.inf)
     clean = [randn(2, 2, queries, 24), randn(2, 2, 300, 24), randn(2, 2, 300, 24), mask]

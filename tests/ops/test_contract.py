@@ -75,9 +75,14 @@ def test_strides_change_no_bit(case, dtype, device, deterministic):
 @small_cases
 @pytest.mark.parametrize("layout", [expanded, far_apart])
 def test_extreme_strides_change_no_bit(case, layout, device, deterministic):
-    inputs = [layout(x) for x in case.inputs(torch.bfloat16, device)]
+    try:
+        inputs = [layout(x) for x in case.inputs(torch.bfloat16, device)]
+    except torch.OutOfMemoryError:
+        pytest.skip("a GPU needs real memory for the gaps")
     expected = outputs_and_gradients(case, [x.contiguous() for x in inputs])
     torch.testing.assert_close(outputs_and_gradients(case, inputs), expected, rtol=0, atol=0)
+    del inputs
+    torch.cuda.empty_cache()  # other test processes share the card
 
 
 @every_case

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 import torchx_ops as tx
 from tests.builds import python
 from tests.emulator import emulated_gpu
+from tests.nn.compare import results
 from torchx_ops.check.accuracy import as_tuple, leaves, outputs_and_gradients
 from torchx_ops.check.cases import SMALL_CASES
 from torchx_ops.ops import library
@@ -121,6 +122,12 @@ def test_side_stream_and_no_wait_for_the_device(case, deterministic):
     late = [torch.zeros_like(x) for x in inputs]
     torch.cuda.synchronize()
     with torch.cuda.stream(side := torch.cuda.Stream()):
+        # Loading a kernel and growing a stream's memory pool may wait for the device.
+        torch._foreach_copy_(late, inputs)
+        case(*late)
+        for x in late:
+            x.zero_()
+        side.synchronize()
         torch.cuda._sleep(1_000_000_000)  # a kernel on another stream would read the zeros
         torch._foreach_copy_(late, inputs)
         actual = as_tuple(case(*late))
@@ -160,6 +167,28 @@ def test_threads_at_once(gpu):
     assert_close(actual, [tx.attention(x, x, x) for x in inputs], rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("lengths_on_host", [True, False])
+@pytest.mark.parametrize("norm_first", [True, False])
+def test_encoder_equals_torch(lengths_on_host, norm_first, gpu):
+    def encoder(package):
+        torch.manual_seed(1)
+        options = {"batch_first": True, "norm_first": norm_first}
+        layer = package.TransformerEncoderLayer(32, 2, 48, 0.0, **options)
+        return package.TransformerEncoder(layer, 2, enable_nested_tensor=False).to(gpu)
+
+    src, lengths = randn(3, 70, 32, device=gpu), tensor([70, 1, 33], device=gpu)
+    past = torch.arange(70, device=gpu) >= lengths[:, None]
+    given = lengths.cpu() if lengths_on_host else lengths
+
+    def masked(module, x):
+        return module(x, src_key_padding_mask=past).masked_fill(past[..., None], 0)
+
+    expected = results(encoder(torch.nn).double(), masked, [src.double()])
+    for call in (masked, lambda module, x: module(x, lengths=given)):
+        actual = results(encoder(tx.nn), call, [src])
+        assert_close(actual, expected, check_dtype=False, rtol=1e-4, atol=1e-4)
+
+
 @needs_gpu
 @pytest.mark.parametrize("lengths_device", ["cpu", "cuda"])
 def test_data_parallel(lengths_device):
@@ -168,11 +197,11 @@ def test_data_parallel(lengths_device):
     tokens = torch.randint(50, (5, 30), device="cuda")
     lengths = tensor([30, 0, 7, 2, 19], device=lengths_device)
 
-    def results(module):
+    def step(module):
         logits = module(tokens, lengths)
         return logits, torch.autograd.grad(logits.square().sum(), list(model.parameters()))
 
-    assert_close(results(parallel), results(model))
+    assert_close(step(parallel), step(model))
 
 
 @needs_gpu
