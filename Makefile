@@ -43,4 +43,5 @@ format: $(VENV)/.installed
 	@$(BIN)/clang-format -i $(NATIVE)
 
 benchmark: build
+	$(BIN)/python -m pip install --quiet --no-build-isolation --editable '.[benchmark]'
 	$(BIN)/python -m benchmarks

@@ -6,12 +6,19 @@ from functools import partial
 
 import torch
 
-from benchmarks import attention, gpu, measure, models, row_ops
-from benchmarks.workload import OURS, Workload
+from benchmarks import attention, gpu, histogram, measure, models, pad, pairs, row_ops
+from benchmarks.workload import CLONE, OURS, Workload
 from torchx_ops.ops.library import INSTRUCTION_SET
 
 WORKLOADS = {
-    "cpu": {**attention.WORKLOADS, **row_ops.WORKLOADS, **models.WORKLOADS},
+    "cpu": {
+        **attention.WORKLOADS,
+        **row_ops.WORKLOADS,
+        **models.WORKLOADS,
+        **pairs.WORKLOADS,
+        **pad.WORKLOADS,
+        **histogram.WORKLOADS,
+    },
     "cuda": gpu.WORKLOADS,
 }
 COLUMNS = ("Work", "Ours", "Of ceiling", "Peer", "Peer's time", "Speed-up", "Target", "Peak MB")
@@ -21,6 +28,8 @@ def check(workload: Workload) -> None:
     """Without dropout, since peers draw other masks."""
     ours = [x.detach().clone() for x in workload.contenders[OURS](0.0)]
     for name, contender in workload.contenders.items():
+        if name == CLONE:
+            continue
         for index, (mine, theirs) in enumerate(zip(ours, contender(0.0), strict=True)):
             error = (mine.float() - theirs.float()).norm() / theirs.float().norm()
             if not error < max(2e-3, 2 * torch.finfo(workload.dtype).eps):
@@ -35,13 +44,18 @@ def report(name: str, workload: Workload, device: str, budget: float) -> None:
     computing = workload.flops and workload.flops / measure.product_ceiling(device, workload.dtype)
     share = max(computing, workload.bytes / measure.copy_ceiling(device)) / ours
     missed = " MISSED" * (share < workload.share_target)
-    lead = [name, f"{ours * 1e3:,.3f} ms", f"{share:.0%}{missed}" if share else ""]
+    late = " MISSED" * (ours > workload.time_target)
+    lead = [name, duration(ours) + late, f"{share:.0%}{missed}" if share else ""]
     for peer, time in seconds.items():
         target = workload.targets.get(peer)
         verdict = f"{target:g}×{' MISSED' * (time / ours < target)}" if target else ""
         memory = f"{megabytes[OURS]:,.0f} / {megabytes[peer]:,.0f}"
-        print_row(*lead, peer, f"{time * 1e3:,.3f} ms", f"{time / ours:.2f}×", verdict, memory)
+        print_row(*lead, peer, duration(time), f"{time / ours:.2f}×", verdict, memory)
         lead = [""] * len(lead)
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.1f} µs" if seconds < 1e-4 else f"{seconds * 1e3:,.2f} ms"
 
 
 def print_row(*cells: str) -> None:

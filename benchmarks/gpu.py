@@ -10,18 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torchx_ops as tx
-from benchmarks import attention, models, row_ops
-from benchmarks.workload import OURS, TOKENS, Workload, forward_backward, imdb_lengths
+from benchmarks import attention, histogram, models, pad, pairs, row_ops
+from benchmarks.workload import OURS, TOKENS, Workload, forward_backward, imdb_lengths, in_bfloat16
 
 REFERENCE_SHAPE = (64, 8, 512, 128)
-
-
-def in_bfloat16(make: Callable[..., Workload], *args: Any, **options: Any) -> Workload:
-    torch.set_default_dtype(torch.bfloat16)
-    try:
-        return make(*args, **options)
-    finally:
-        torch.set_default_dtype(torch.float32)
 
 
 def packed() -> Workload:
@@ -84,5 +76,14 @@ WORKLOADS = {
         f"{name}, bfloat16": partial(in_bfloat16, memory_bound, *call)
         for name, call in _ROW_OPS.items()
     },
+    "rope 16x32x2048x128, bfloat16": partial(in_bfloat16, pairs.rope, (16, 32, 2048, 128)),
+    "cmul 16384x4096": partial(pairs.cmul, (16384, 4096), (16384, 4096)),
+    "cmul 16384x4096 by 4096, bfloat16": partial(in_bfloat16, pairs.cmul, (16384, 4096), (4096,)),
+    **{
+        f"pad 256x64x56x56, {mode}": partial(pad.forward, (256, 64, 56, 56), (3, 5, 2, 3), mode)
+        for mode in pad.MODES
+    },
+    "histogram 128M values, spread out": partial(histogram.counts, 2**27, 1),
+    "histogram 128M values, in one bin": partial(histogram.counts, 2**27, 1e-3),
     "reference training step": reference_step,
 }

@@ -1,10 +1,13 @@
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 OURS = "ours"
+CLONE = "a clone of the output"  # a peer that only sets the pace
 
 # The lengths of IMDB's 25,000 training reviews, cut at 512: the middle of each 64th. In words, 25%
 # of a padded batch's scores are real. In `basic_english` tokens, which count punctuation, 30% are.
@@ -33,6 +36,7 @@ class Workload:
     bytes: float = 0  # or what has to be read and written
     targets: dict[str, float] = field(default_factory=dict)  # speed-up wanted over each peer
     share_target: float = 0  # of the ceiling
+    time_target: float = math.inf  # in seconds
     dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
 
 
@@ -47,6 +51,22 @@ def forward_backward(
         return output, *torch.autograd.grad(output, inputs, grad)
 
     return run
+
+
+def forward_only(function: Callable[..., Tensor], *args: Any) -> Contender:
+    return lambda p: [function(*args)]
+
+
+def on_ten_elements(ours: Callable[[], Tensor], theirs: Callable[[], Tensor]) -> Workload:
+    return Workload({OURS: forward_only(ours), "torch": forward_only(theirs)}, time_target=10e-6)
+
+
+def in_bfloat16(make: Callable[..., Workload], *args: Any, **options: Any) -> Workload:
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        return make(*args, **options)
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def imdb_lengths(size: int, quantiles: Sequence[int] = TOKENS) -> Tensor:

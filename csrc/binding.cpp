@@ -1,7 +1,5 @@
 #include "binding.h"
 
-#include <torch/csrc/stable/ops.h>
-
 #include <cmath>
 
 #ifdef __linux__
@@ -15,7 +13,13 @@ using torch::headeronly::ScalarType;
 
 // In the order of Dtype.
 constexpr ScalarType kScalarTypes[] = {ScalarType::Float, ScalarType::Double, ScalarType::BFloat16,
-                                       ScalarType::Half, ScalarType::Bool};
+                                       ScalarType::Half,  ScalarType::Bool,   ScalarType::Char,
+                                       ScalarType::Byte,  ScalarType::Short,  ScalarType::UInt16,
+                                       ScalarType::Int,   ScalarType::UInt32, ScalarType::Long,
+                                       ScalarType::UInt64};
+constexpr const char* kNames[] = {"float32", "float64", "bfloat16", "float16", "bool",
+                                  "int8",    "uint8",   "int16",    "uint16",  "int32",
+                                  "uint32",  "int64",   "uint64"};
 
 std::optional<Dtype> find_dtype(const Tensor& tensor) {
   const ScalarType type = tensor.scalar_type();
@@ -23,27 +27,6 @@ std::optional<Dtype> find_dtype(const Tensor& tensor) {
     if (kScalarTypes[i] == type) return Dtype(i);
   }
   return std::nullopt;
-}
-
-const char* name_of(ScalarType type) {
-  switch (type) {
-    case ScalarType::Float:
-      return "float32";
-    case ScalarType::Double:
-      return "float64";
-    case ScalarType::BFloat16:
-      return "bfloat16";
-    case ScalarType::Half:
-      return "float16";
-    case ScalarType::Bool:
-      return "bool";
-    case ScalarType::Int:
-      return "int32";
-    case ScalarType::Long:
-      return "int64";
-    default:
-      return torch::headeronly::toString(type);
-  }
 }
 
 // Faulting a fresh output in 4 KB at a time can cost more than the kernel that fills it.
@@ -65,7 +48,9 @@ std::ostream& operator<<(std::ostream& stream, ShapeOf shape) {
 }
 
 std::ostream& operator<<(std::ostream& stream, TypeOf type) {
-  return stream << name_of(type.tensor.scalar_type());
+  const auto dtype = find_dtype(type.tensor);
+  return stream << (dtype ? kNames[int(*dtype)]
+                          : torch::headeronly::toString(type.tensor.scalar_type()));
 }
 
 Dtype dtype_of(const Tensor& tensor) { return find_dtype(tensor).value(); }
@@ -109,15 +94,28 @@ void Call::require_device(const char* name, const Tensor& tensor) const {
 Dtype Call::floating(const char* name, const Tensor& tensor) const {
   require_device(name, tensor);
   const auto dtype = find_dtype(tensor);
-  require(dtype && dtype != Dtype::Bool, name,
+  require(dtype && is_floating(*dtype), name,
           " must be float32, float64, bfloat16 or float16, got ", TypeOf{tensor});
   return *dtype;
+}
+
+Dtype Call::real(const char* name, const Tensor& tensor) const {
+  require_device(name, tensor);
+  const auto dtype = find_dtype(tensor);
+  require(dtype.has_value(), name, " must hold real numbers, got ", TypeOf{tensor});
+  return *dtype;
+}
+
+void Call::require_room_for_axis(int axes) const {
+  require(axes < kMaxAxes, "takes at most ", kMaxAxes,
+          " axes that cannot be merged in memory, got more");
 }
 
 Dtype Call::mask(const Tensor& mask, Sizes scores) const {
   require_device("the mask", mask);
   const auto dtype = find_dtype(mask);
-  require(dtype.has_value(), "the mask must be bool or floating point, got ", TypeOf{mask});
+  require(dtype && dtype <= Dtype::Bool, "the mask must be bool or floating point, got ",
+          TypeOf{mask});
   const Sizes sizes = mask.sizes();
   bool broadcasts = sizes.size() <= scores.size();
   for (size_t i = 1; broadcasts && i <= sizes.size(); ++i) {
@@ -131,8 +129,8 @@ Dtype Call::mask(const Tensor& mask, Sizes scores) const {
 
 void Call::require_like(const char* name, const Tensor& tensor, Sizes sizes, Dtype dtype) const {
   require_device(name, tensor);
-  require(find_dtype(tensor) == dtype, name, " must be ", name_of(kScalarTypes[int(dtype)]),
-          ", got ", TypeOf{tensor});
+  require(find_dtype(tensor) == dtype, name, " must be ", kNames[int(dtype)], ", got ",
+          TypeOf{tensor});
   require(tensor.sizes().equals(sizes), name, " must have shape ", ShapeOf{sizes}, ", got ",
           shape(tensor));
 }
@@ -153,26 +151,51 @@ DropoutRule Call::dropout(const OptionalTensor& seed, double p) {
           p < 1 ? 1 / (1 - p) : 0};
 }
 
-Tensor Call::empty(Sizes sizes, Dtype dtype, Sizes strides) const {
+Tensor Call::allocate(Sizes sizes, int32_t type, Sizes strides) const {
   std::vector<int64_t> dense(sizes.size());
   uint64_t stride = 1;
   for (size_t i = sizes.size(); i-- > 0; stride *= std::max<int64_t>(sizes[i], 1))
     dense[i] = stride;
-  const auto type =
-      torch::stable::detail::to<int32_t>(torch::stable::detail::from(kScalarTypes[int(dtype)]));
   AtenTensorHandle handle;
   const AOTITorchError status = aoti_torch_empty_strided(
       sizes.size(), sizes.data(), strides.empty() ? dense.data() : strides.data(), type,
       device_type_, device_index_, &handle);
   require(status == AOTI_TORCH_SUCCESS, "out of memory for a tensor of shape ", ShapeOf{sizes});
   Tensor tensor(handle);
-  if (on_host()) prefer_huge_pages(data_of(tensor), tensor.numel() * size_of(dtype));
+  if (on_host()) prefer_huge_pages(data_of(tensor), tensor.numel() * tensor.element_size());
   return tensor;
 }
 
-Tensor Call::zeros(Sizes sizes, Dtype dtype) const {
-  return torch::stable::fill_(empty(sizes, dtype), 0);
+Tensor Call::empty(Sizes sizes, Dtype dtype, Sizes strides) const {
+  namespace boxing = torch::stable::detail;
+  return allocate(sizes, boxing::to<int32_t>(boxing::from(kScalarTypes[int(dtype)])), strides);
 }
+
+Tensor Call::empty_of_type(const Tensor& model, Sizes sizes) const {
+  int32_t type;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(model.get(), &type));
+  return allocate(sizes, type, {});
+}
+
+Tensor Call::empty_laid_out_like(const Tensor& model, Sizes sizes, Dtype dtype) const {
+  if (model.is_contiguous() || !model.sizes().equals(sizes) || model.stride(-1) != 1) {
+    return empty(sizes, dtype);
+  }
+  const Sizes strides = model.strides();
+  int64_t covered = 1;
+  for (size_t round = 0; round < sizes.size(); ++round) {
+    for (size_t i = 0; i < sizes.size(); ++i) covered *= strides[i] == covered ? sizes[i] : 1;
+  }
+  return empty(sizes, dtype, covered == model.numel() ? strides : Sizes{});
+}
+
+Tensor Call::zeros(Sizes sizes, Dtype dtype) const {
+  const Tensor tensor = empty(sizes, dtype);
+  clear(tensor);
+  return tensor;
+}
+
+void Call::clear(const Tensor& tensor) const { torch::stable::fill_(tensor, 0); }
 
 Rows Call::rows(const OptionalTensor& tensor, Sizes sizes) const {
   Rows rows{};
@@ -189,8 +212,7 @@ Rows Call::rows(const OptionalTensor& tensor, Sizes sizes) const {
       rows.sizes[last] *= size;
       continue;
     }
-    require(rows.axes < Rows::kMaxAxes, "takes at most ", Rows::kMaxAxes,
-            " leading axes that cannot be merged in memory, got more in shape ", shape(*tensor));
+    require_room_for_axis(rows.axes);
     rows.sizes[rows.axes] = size;
     rows.strides[rows.axes++] = stride;
   }

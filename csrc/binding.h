@@ -3,8 +3,10 @@
 
 #include <torch/csrc/stable/accelerator.h>
 #include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <algorithm>
 #include <optional>
 #include <sstream>
 #include <stdexcept>
@@ -47,15 +49,23 @@ class Call {
   }
 
   // Each of these checks the tensor's device too.
+  void require_device(const char* name, const Tensor& tensor) const;
   Dtype floating(const char* name, const Tensor& tensor) const;
+  Dtype real(const char* name, const Tensor& tensor) const;  // bool and integers too
   Dtype mask(const Tensor& mask, Sizes scores) const;
   void require_like(const char* name, const Tensor& tensor, Sizes sizes, Dtype dtype) const;
   const int64_t* integers(const char* name, const Tensor& tensor, Sizes sizes);
   DropoutRule dropout(const OptionalTensor& seed, double p);
 
+  void require_room_for_axis(int axes) const;
+
   // Contiguous unless strides are given.
   Tensor empty(Sizes sizes, Dtype dtype, Sizes strides = {}) const;
+  Tensor empty_of_type(const Tensor& model, Sizes sizes) const;
+  // With the model's strides if it has these sizes, no gaps and a last stride of 1.
+  Tensor empty_laid_out_like(const Tensor& model, Sizes sizes, Dtype dtype) const;
   Tensor zeros(Sizes sizes, Dtype dtype) const;
+  void clear(const Tensor& tensor) const;
 
   // The tensor broadcast to `sizes`, or an absent operand.
   Rows rows(const OptionalTensor& tensor, Sizes sizes) const;
@@ -68,7 +78,7 @@ class Call {
   bool on_host() const { return device_type_ == aoti_torch_device_type_cpu(); }
 
  private:
-  void require_device(const char* name, const Tensor& tensor) const;
+  Tensor allocate(Sizes sizes, int32_t type, Sizes strides) const;
 
   const char* op_;
   int32_t device_type_, device_index_;

@@ -2,19 +2,27 @@
 
 from torchx_ops import data, models, nn
 from torchx_ops.ops.attention import attention
+from torchx_ops.ops.cmul import cmul
 from torchx_ops.ops.dropout import dropout
 from torchx_ops.ops.dropout_add_layer_norm import dropout_add_layer_norm
+from torchx_ops.ops.histogram import histogram
 from torchx_ops.ops.masked_softmax import masked_softmax
+from torchx_ops.ops.pad import pad
+from torchx_ops.ops.rope import rope
 from torchx_ops.ops.varlen_attention import varlen_attention
 
 __version__ = "0.1.0"
 __all__ = [
     "attention",
+    "cmul",
     "data",
     "dropout",
     "dropout_add_layer_norm",
+    "histogram",
     "masked_softmax",
     "models",
     "nn",
+    "pad",
+    "rope",
     "varlen_attention",
 ]

@@ -10,15 +10,13 @@ struct Row {
   int64_t step;
   Dtype dtype;
 
-  TX_SHARED Row from(int64_t column) const {
-    return {data + column * step * size_of(dtype), step, dtype};
-  }
+  // The row that starts this many elements on in memory, or at this column.
+  TX_SHARED Row at(int64_t offset) const { return {data + offset * size_of(dtype), step, dtype}; }
+  TX_SHARED Row from(int64_t column) const { return at(column * step); }
 };
 
 // A tensor of any rank. Leading axes that memory allows are merged, innermost first.
 struct Rows {
-  static constexpr int kMaxAxes = 8;
-
   char* data;  // null for an absent operand
   Dtype dtype;
   int axes;

@@ -10,7 +10,7 @@ using FloatBits = Vec<uint32_t>;
 using HalfBits = Vec<uint16_t, kLanes<float>>;
 
 TX_INLINE HalfBits narrow(FloatBits bits) {
-#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(TX_VECTOR_BYTES)
+#if defined(__AVX2__) && !defined(__AVX512F__)
   return (HalfBits)_mm_packus_epi32(_mm256_castsi256_si128((__m256i)bits),
                                     _mm256_extracti128_si256((__m256i)bits, 1));
 #else
@@ -37,7 +37,7 @@ struct Float16 {
   static TX_INLINE HalfBits encode(Floats x) {
     return (HalfBits)_mm512_maskz_cvtps_ph(0xFFFF, x, _MM_FROUND_TO_NEAREST_INT);
   }
-#elif defined(__F16C__) && !defined(TX_VECTOR_BYTES)
+#elif defined(__F16C__)
   static TX_INLINE Floats decode(HalfBits half) { return _mm256_cvtph_ps((__m128i)half); }
   static TX_INLINE HalfBits encode(Floats x) {
     return (HalfBits)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);

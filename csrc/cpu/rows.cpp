@@ -60,7 +60,7 @@ void convert_from(Row row, int64_t size, T* to) {
     case Dtype::Float16:
       return decode_row<uint16_t, kFloats>(row, size, to,
                                            [](auto h) { return Float16::decode(h); });
-    case Dtype::Bool:
+    default:  // Bool
       return decode_row<uint8_t, kFloats>(row, size, to, [](auto keep) {
         return widen<float>(keep) == 0 ? splat(-kInfinity<float>) : Floats{};
       });

@@ -65,7 +65,8 @@ TX_INLINE V shuffle(V a, V b) {
 #ifdef __clang__
     return __builtin_shufflevector(a, b, Pick(I)...);
 #else
-    return __builtin_shuffle(a, b, Vec<IntFor<Scalar<V>>, sizeof...(I)>{Pick(I)...});
+    using Indices = decltype(a < b);
+    return __builtin_shuffle(a, b, Indices{Scalar<Indices>(Pick(I))...});
 #endif
   }(std::make_integer_sequence<int, kLanesOf<V>>{});
 }
@@ -95,9 +96,9 @@ template <class T, int Lanes = kLanes<T>>
 TX_INLINE Vec<T, Lanes> load(const T* from, Part part) {
   using V = Vec<T, Lanes>;
 #if defined(__AVX512BW__)
-  if constexpr (sizeof(V) == 64) {
-    return (V)_mm512_maskz_loadu_epi8((uint64_t{1} << part.lanes * sizeof(T)) - 1, from);
-  }
+  const uint64_t bytes = (uint64_t{1} << part.lanes * sizeof(T)) - 1;
+  if constexpr (sizeof(V) == 64) return (V)_mm512_maskz_loadu_epi8(bytes, from);
+  if constexpr (sizeof(V) == 32) return (V)_mm256_maskz_loadu_epi8(bytes, from);
 #elif defined(__AVX2__)
   if constexpr (sizeof(V) == 32 && sizeof(T) >= 4) {
     const auto wanted = Vec<int, 8>{0, 1, 2, 3, 4, 5, 6, 7} < int(part.lanes * sizeof(T) / 4);
@@ -118,6 +119,11 @@ TX_INLINE void store(Scalar<V>* to, V vector, Whole = {}) {
 
 template <class V>
 TX_INLINE void store(Scalar<V>* to, V vector, Part part) {
+#ifdef __AVX512BW__
+  const uint64_t bytes = (uint64_t{1} << part.lanes * sizeof *to) - 1;
+  if constexpr (sizeof(V) == 64) return _mm512_mask_storeu_epi8(to, bytes, (__m512i)vector);
+  if constexpr (sizeof(V) == 32) return _mm256_mask_storeu_epi8(to, bytes, (__m256i)vector);
+#endif
 #pragma GCC unroll 16
   for (int i = 0; i < kLanesOf<V> - 1; ++i) {
     if (i < part.lanes) to[i] = vector[i];
@@ -142,6 +148,35 @@ TX_INLINE V max(V a, V b) {
   if constexpr (std::is_same_v<V, Vec<float, 8>>) return _mm256_max_ps(a, b);
 #endif
   return a > b ? a : b;
+}
+
+template <class V>
+TX_INLINE V min(V a, V b) {
+  return a < b ? a : b;
+}
+
+// Whether a <= b in some lane.
+template <class V>
+TX_INLINE bool any_at_most(V a, V b) {
+  constexpr bool kSingle [[maybe_unused]] = sizeof(Scalar<V>) == 4;
+#if defined(__AVX512F__)
+  return kSingle ? _mm512_cmp_ps_mask((__m512)a, (__m512)b, _CMP_LE_OQ)
+                 : _mm512_cmp_pd_mask((__m512d)a, (__m512d)b, _CMP_LE_OQ);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((__m256)(a <= b));
+#else
+  const auto halves = (Vec<int64_t>)(a <= b);
+  return halves[0] | halves[1];
+#endif
+}
+
+// Lane i of the result is table[indices[i]]. Gather instructions are slower than this on many
+// processors.
+template <class T>
+TX_INLINE Vec<T> gather(const T* table, Vec<int32_t, kLanes<T>> indices) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) TX_INLINE_LAMBDA {
+    return Vec<T>{table[uint32_t(indices[I])]...};
+  }(std::make_integer_sequence<int, kLanes<T>>{});
 }
 
 template <class V, class Combine>

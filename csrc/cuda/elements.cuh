@@ -41,6 +41,16 @@ TX_DEVICE void with_float_type(Dtype dtype, Body body) {
   body(double{});
 }
 
+// For a type whose accumulator is T.
+template <class T, class Body>
+TX_DEVICE void with_type_computed_as(Dtype dtype, Body body) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (dtype == Dtype::BFloat16) return body(BFloat16{});
+    if (dtype == Dtype::Float16) return body(Float16{});
+  }
+  body(T{});
+}
+
 template <class Body>
 TX_DEVICE void with_stored_type(Dtype dtype, Body body) {
   dtype == Dtype::Bool ? body(Keep{}) : with_float_type(dtype, body);

@@ -33,6 +33,12 @@ def threads(count):
         torch.set_num_threads(before)
 
 
+def permuted(x, random):
+    """The same values, with the axes in a random order in memory."""
+    order = random.sample(range(x.dim()), x.dim())
+    return torch.empty_permuted(x.shape, order, dtype=x.dtype, device=x.device).copy_(x)
+
+
 def assert_accurate(case, inputs, results):
     assert not list(faults(case, inputs, results))
 

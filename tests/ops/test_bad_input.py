@@ -41,6 +41,11 @@ BAD_VALUES = [
     (lambda: varlen([0, 4, 7]), "varlen_attention: .*at most 6 .*got 4 then 7"),
     (lambda: varlen([1, 4, 6]), "varlen_attention: .*from 0 .*got 1 then 4"),
     (lambda: varlen([0, 4, 6], longest=3), "varlen_attention: .*steps of at most 3, got 0 then 4"),
+    (
+        lambda: tx.histogram(ones(4), tensor([0, 2, 1])),
+        "histogram: .*sorted.*got 2.* then 1.* at index 2",
+    ),
+    (lambda: tx.histogram(ones(4), tensor([math.nan, 1])), "histogram: .*no NaN"),
 ]
 BAD_CALLS = [
     *BAD_VALUES,
@@ -75,6 +80,44 @@ BAD_CALLS = [
     (lambda: norm(residual=(3, 4)), r"layer_norm: residual .*\(2, 4\), got \(3, 4\)"),
     (lambda: norm(weight=(5,)), r"layer_norm: weight .*\(4,\), got \(5,\)"),
     (lambda: norm(p=2), "layer_norm: .*got 2"),
+    (lambda: tx.cmul(ones(2, 3), ones(2, 3)), r"cmul: .*even last axis.*\(2, 3\)"),
+    (lambda: tx.cmul(ones(()), ones(2)), r"cmul: .*even last axis.*got \(\)"),
+    (lambda: tx.cmul(ones(4), ones(6)), r"cmul: .*broadcast, got \(4,\) and \(6,\)"),
+    (lambda: tx.cmul(ones(2, 4), ones(3, 4)), r"cmul: .*broadcast, got \(2, 4\) and \(3, 4\)"),
+    (lambda: tx.cmul(ones(2) * 1j, ones(2)), "cmul: .*both be complex or both real"),
+    (lambda: tx.cmul(ones(2).double(), ones(2).long()), "cmul: b must be .*got int64"),
+    (lambda: tx.rope(ones(3, 8), ones(3, 8), ones(3, 8)), r"rope: .*at most half.*\(3, 8\)"),
+    (lambda: tx.rope(ones(3, 8), ones(2, 4), ones(2, 4)), r"rope: .*broadcast.*\(2, 4\)"),
+    (lambda: tx.rope(ones(3, 8), ones(3, 4), ones(4)), r"rope: sin .*\(3, 4\), got \(4,\)"),
+    (lambda: tx.nn.RotaryEmbedding(5), "RotaryEmbedding: .*even dim.*got 5"),
+    (lambda: tx.nn.RotaryEmbedding(8)(ones(3, 6)), r"RotaryEmbedding: .*least 8.*\(3, 6\)"),
+    (lambda: tx.nn.RotaryEmbedding(2)(ones(2, 3, 2), tensor([0] * 3)), r"offset .*got \(3,\)"),
+    (lambda: tx.pad(ones(3), (1,)), r"pad: needs two widths .*got \(1,\)"),
+    (lambda: tx.pad(ones(3), (1, 1, 1, 1)), r"pad: needs two widths .*\(3,\)"),
+    (lambda: tx.pad(ones(3), (-2, -2)), r"pad: widths \(-2, -2\) crop more than shape \(3,\)"),
+    (lambda: tx.pad(ones(3), (0, 2**63 - 1)), r"pad: widths must be below 2\^48"),
+    (lambda: tx.pad(ones(0), (1, 1), "reflect"), "pad: only constant padding can fill an empty"),
+    (lambda: tx.pad(ones(3), (-3, 1), "circular"), "pad: only constant padding can fill an empty"),
+    (lambda: tx.pad(ones(3), (1, 1), "wrap"), "pad: mode must be one of constant.*got 'wrap'"),
+    (lambda: tx.pad(ones(3), (1, 1), "reflect", 2), "pad: only constant padding takes a value"),
+    (lambda: tx.pad(ones([1] * 17), (1, 0) * 17), "pad: takes at most 16 axes"),
+    (lambda: tx.nn.Pad(2), "Pad: needs two widths"),
+    (lambda: tx.histogram(ones(4), 0), "histogram: needs from 1 to .* bins, got 0"),
+    (lambda: tx.histogram(ones(4), 10**12), "histogram: needs from 1 to .* bins, got 10+"),
+    (lambda: tx.histogram(ones(4), 10**30), "histogram: needs from 1 to .* bins"),
+    (lambda: tx.histogram(ones(4), 2.5), "histogram: bins must be .*got float"),
+    (lambda: tx.histogram(ones(4), ones(1)), r"histogram: .*at least 2 edges, got \(1,\)"),
+    (lambda: tx.histogram(ones(4), ones(2), range=(0, 1)), "histogram: .*edges or a range"),
+    (lambda: tx.histogram(ones(4), range=(1, 0)), r"histogram: .*low <= high.*got \(1, 0\)"),
+    (lambda: tx.histogram(ones(4), range=(0, 1e99)), "histogram: .*finite in float32"),
+    (lambda: tx.histogram(ones(4), range=(0, None)), r"histogram: the range must be \(low, high\)"),
+    (lambda: tx.histogram(ones(4), weight=ones(3)), r"histogram: weight .*\(4,\), got \(3,\)"),
+    (lambda: tx.histogram(ones(4), dim=1), r"histogram: dim .*\(4,\), got 1"),
+    (lambda: tx.histogram(ones(4) * 1j), "histogram: input must hold real numbers"),
+    (lambda: tx.nn.Histogram(4), "Histogram: needs fixed edges"),
+    (lambda: tx.nn.Histogram(tensor([1, 0])), "histogram: .*sorted"),
+    (lambda: tx.nn.Histogram(4, (0, 1))(ones(2), ones(2)), "Histogram: .*weighted=True"),
+    (lambda: tx.nn.Histogram(4, (0, 1), dim=0)(ones(2, 3)), r"Histogram: .*slices=\(\).*\(3,\)"),
 ]
 
 
@@ -103,6 +146,13 @@ def spoiled(argument):
         yield not argument
     elif isinstance(argument, int):
         yield from (-1, 2**62)
+    elif isinstance(argument, list):
+        yield from (
+            [*argument, 1],
+            argument * 9,
+            [-(2**40)] * len(argument),
+            [2**40] * len(argument),
+        )
 
 
 @pytest.mark.kernel

@@ -127,9 +127,11 @@ def test_forward_mode_is_right(case, device):
 
 
 def test_forward_mode_through_torch_ops_raises(case, device):
-    (op, (first, *others)), _ = kernel_calls(case, case.inputs(torch.float32, device))
+    (op, args), _ = kernel_calls(case, case.inputs(torch.float32, device))
+    index = 0 if args[0].is_floating_point() else 1
+    x = args[index].detach()
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        op(forward_ad.make_dual(first.detach(), torch.ones_like(first)), *others)
+        op(*args[:index], forward_ad.make_dual(x, torch.ones_like(x)), *args[index + 1 :])
 
 
 def test_inference_mode_and_meta_tensors(case, device):

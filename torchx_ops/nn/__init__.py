@@ -1,7 +1,20 @@
 """Drop-in modules: torch's arguments, `state_dict` and results, on the fused kernels."""
 
 from torchx_ops.nn.attention import MultiheadAttention
+from torchx_ops.nn.cmul import CMul
+from torchx_ops.nn.histogram import Histogram
 from torchx_ops.nn.masked_softmax import MaskedSoftmax
+from torchx_ops.nn.pad import Pad
+from torchx_ops.nn.rotary_embedding import RotaryEmbedding
 from torchx_ops.nn.transformer import TransformerEncoder, TransformerEncoderLayer
 
-__all__ = ["MaskedSoftmax", "MultiheadAttention", "TransformerEncoder", "TransformerEncoderLayer"]
+__all__ = [
+    "CMul",
+    "Histogram",
+    "MaskedSoftmax",
+    "MultiheadAttention",
+    "Pad",
+    "RotaryEmbedding",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
+]

@@ -53,7 +53,7 @@ class Op:
     """A callable for `torch.ops.torchx_ops.<name>` that takes the cheapest route right for a call.
 
     `composite` is the op in plain PyTorch, and `fake` allocates its outputs. Both take the op's
-    arguments. The last `statistics` outputs only serve backward, and the composite omits them.
+    arguments. The last `statistics` outputs have no gradient, and the composite may omit them.
 
     `save(args, outputs)` picks what `backward(grads, saved, needed)` gets, and that returns the
     gradients of the leading arguments. Without them the composite is differentiated, which is how
@@ -150,7 +150,9 @@ class Op:
         results = []
         for sample in range(info.batch_size):
             pairs = zip(args, in_dims, strict=True)
-            results.append(self(*(x if dim is None else x.select(dim, sample) for x, dim in pairs)))
+            results.append(
+                self(*(x.select(dim, sample) if isinstance(dim, int) else x for x, dim in pairs))
+            )
         if isinstance(results[0], Tensor):
             return torch.stack(results), 0
         return tuple(map(torch.stack, zip(*results, strict=True))), (0,) * len(results[0])

@@ -14,7 +14,7 @@
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 
-using std::exp, std::fma, std::fmax, std::max, std::min, std::sqrt;
+using std::exp, std::fma, std::fmax, std::fmin, std::max, std::min, std::sqrt;
 
 struct dim3 {
   dim3(unsigned x = 1) : x(x) {}
@@ -40,19 +40,39 @@ inline void __syncwarp() {
 }
 
 template <class T>
-T __shfl_xor_sync(unsigned, T value, int distance) {
+T __shfl_sync(unsigned, T value, int source) {
   struct Lane {
     T given, taken;
-    int distance;
-  } mine{value, value, distance};
+    int source;
+  } mine{value, value, source};
   const auto exchange = [](void* const* lanes) {
     for (int i = 0; i < 32; ++i) {
       Lane& lane = *static_cast<Lane*>(lanes[i]);
-      lane.taken = static_cast<Lane*>(lanes[i ^ lane.distance])->given;
+      lane.taken = static_cast<Lane*>(lanes[lane.source % 32])->given;
     }
   };
   emulator::across_warp(exchange, &mine);
   return mine.taken;
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int distance) {
+  return __shfl_sync(mask, value, threadIdx.x % 32 ^ distance);
+}
+
+inline unsigned __match_any_sync(unsigned, int value) {
+  struct Lane {
+    int value;
+    unsigned peers;
+  } mine{value, 0};
+  const auto match = [](void* const* lanes) {
+    for (int i = 0; i < 32 * 32; ++i) {
+      Lane &lane = *static_cast<Lane*>(lanes[i / 32]), &other = *static_cast<Lane*>(lanes[i % 32]);
+      lane.peers |= unsigned(lane.value == other.value) << i % 32;
+    }
+  };
+  emulator::across_warp(match, &mine);
+  return mine.peers;
 }
 
 inline unsigned __ballot_sync(unsigned, bool predicate) {
@@ -74,6 +94,7 @@ T atomicAdd(T* address, T value) {
   return old;
 }
 
+inline int __ffs(unsigned x) { return __builtin_ffs(x); }
 inline int __popc(unsigned x) { return std::popcount(x); }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline float __uint_as_float(uint32_t x) { return std::bit_cast<float>(x); }

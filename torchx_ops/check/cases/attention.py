@@ -1,39 +1,13 @@
-"""The calls that are held to what every op owes. A new op adds its rows here."""
-
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
-import torch
 from torch import Tensor, randn, tensor
 
 import torchx_ops as tx
 from torchx_ops.check.accuracy import Case
-
-Shape = tuple[int, ...]
-Make = Callable[[], Tensor]
-
-
-def keep(*shape: int) -> Tensor:
-    return torch.rand(shape) < 0.7
-
-
-def bias(*shape: int) -> Tensor:
-    return randn(shape).masked_fill(torch.rand(shape) < 0.2, -math.inf)
-
-
-def window(queries: int, keys: int) -> Tensor:
-    """A band and a few global keys: empty, partial and full tiles."""
-    distance = torch.arange(queries)[:, None] - torch.arange(keys)
-    return (distance.abs() < 150) | (torch.arange(keys) < 3)
-
-
-def padding(keys: int, *spans: tuple[int, int]) -> Tensor:
-    """A key-padding mask that shows [start, stop) of each row."""
-    positions = torch.arange(keys)
-    return torch.stack([(positions >= a) & (positions < b) for a, b in spans])[:, None, None]
+from torchx_ops.check.cases.operands import Make, Shape, bias, keep, padding, window
 
 
 def attention(
@@ -92,41 +66,6 @@ def varlen(
     function = partial(tx.varlen_attention, **longest, enable_gqa=True, **options)
     terms = max(*key_lengths, max(query_lengths) * heads // key_heads) + 2 * dim
     return Case(f"varlen_attention-{name}", function, make, terms, small)
-
-
-def softmax(
-    name: str, shape: Shape, mask: Make | None = None, small: bool = False, **options: Any
-) -> Case:
-    def make() -> list[Tensor]:
-        return [3 * randn(shape), *([mask()] if mask else [])]
-
-    function = partial(tx.masked_softmax, **options)
-    return Case(f"masked_softmax-{name}", function, make, shape[-1] + 8, small)
-
-
-def dropout(name: str, shape: Shape, p: float, small: bool = False) -> Case:
-    return Case(f"dropout-{name}", partial(tx.dropout, p=p), lambda: [randn(shape)], 1, small)
-
-
-def norm(
-    name: str,
-    shape: Shape,
-    *,
-    affine: int = 2,
-    center: float = 0,
-    small: bool = False,
-    **options: Any,
-) -> Case:
-    def make() -> list[Tensor]:
-        return [randn(shape), randn(shape) + center, *randn(affine, shape[-1])]
-
-    def function(
-        x: Tensor, residual: Tensor, weight: Tensor | None = None, bias: Tensor | None = None
-    ) -> Any:
-        return tx.dropout_add_layer_norm(x, residual, weight, bias, **options)
-
-    terms = shape[-1] + math.prod(shape[:-1]) + 8
-    return Case(f"dropout_add_layer_norm-{name}", function, make, terms, small)
 
 
 BOTTOM_RIGHT: dict[str, Any] = {"is_causal": True, "causal_align": "bottom_right"}
@@ -210,33 +149,4 @@ CASES = [
     varlen("many", [3, 0, 20, 1] * 11, [5, 2, 0, 70] * 11, 2, 1, 8, spare=70),
     varlen("wide", [5, 0, 40], [35, 3, 6], 2, 1, 260, spare=2, dropout_p=0.1, is_causal=True),
     varlen("no-tokens", [0, 0], [0, 0], 2, 2, 8),
-    softmax("tiny", (2, 3, 4), lambda: keep(2, 1, 4), small=True, scale=0.5),
-    softmax("tiny-bias", (2, 3, 4), lambda: bias(3, 4), small=True, scale=2.0, is_causal=True),
-    softmax("plain", (37, 1000)),
-    softmax("one-axis", (77,), lambda: keep(77)),
-    softmax("long-rows", (3, 20011), lambda: keep(20011)),
-    softmax("padding", (3, 4, 50, 131), lambda: padding(131, (0, 40), (70, 131), (0, 0))),
-    softmax("causal", (2, 3, 70, 90), is_causal=True, scale=0.125),
-    softmax("bias", (2, 3, 2, 9, 65), lambda: bias(2, 1, 2, 1, 65), scale=-0.5),
-    softmax("row-mask", (40, 9), lambda: keep(40, 1)),
-    softmax("no-rows", (0, 5)),
-    softmax("no-columns", (5, 0)),
-    dropout("tiny", (3, 5), 0.4, small=True),
-    dropout("large", (37, 1999), 0.1),
-    dropout("scalar", (), 0.01),
-    dropout("all", (70,), 1.0),
-    dropout("no-rows", (0, 3), 0.5),
-    norm("tiny", (2, 3, 5), p=0.3, small=True),
-    norm("tiny-sum", (3, 4), affine=1, return_sum=True, small=True),
-    norm("large", (7, 100, 128), p=0.1, return_sum=True),
-    norm("odd-width", (33, 771), p=0.5, eps=0.1),
-    norm("wide", (3, 9001), p=0.1),
-    norm("wide-many-rows", (5, 8200), return_sum=True),
-    norm("two-warps", (11, 1000), p=0.1),
-    norm("no-affine", (50, 20), affine=0),
-    norm("far-from-zero", (20, 64), center=100),
-    norm("evaluation", (9, 40), p=0.5, training=False),
-    norm("no-rows", (0, 8), p=0.1),
-    norm("no-width", (4, 0)),
 ]
-SMALL_CASES = [case for case in CASES if case.small]

@@ -1,0 +1,214 @@
+// Threads take even shares of the rows' chunks. Real and imaginary parts are shuffled into vectors
+// of their own, so one product serves every layout. Sums are kept in float64, a chunk at a time.
+#include "cmul.h"
+
+#include "cpu/elements.h"
+#include "cpu/walk.h"
+
+namespace tx::cpu {
+namespace {
+
+constexpr int64_t kChunk = 1024;  // pairs
+
+template <class T>
+struct Complex {
+  Vec<T> real, imag;
+};
+
+template <class T>
+class PairRow {
+ public:
+  TX_INLINE PairRow(const Pairs& pairs, int64_t offset, int64_t step)
+      : pairs_(pairs.from(offset)), step_(step), interleaved_(pairs.interleaved(step)) {}
+
+  template <class Extent>
+  TX_INLINE Complex<T> load(int64_t i, Extent extent) const {
+    if (!interleaved_) return {load_as<T>(real(), i, extent), load_as<T>(imag(), i, extent)};
+    Vec<T> halves[2] = {};
+    for_both_halves(i, extent, [&](int half, int64_t at, auto part) TX_INLINE_LAMBDA {
+      halves[half] = load_as<T>(flat(), at, part);
+    });
+    return {shuffle<kEven>(halves[0], halves[1]), shuffle<kOdd>(halves[0], halves[1])};
+  }
+
+  template <class Extent>
+  TX_INLINE void store(int64_t i, Complex<T> z, Extent extent) const {
+    if (!interleaved_) {
+      store_as(real(), i, z.real, extent);
+      return store_as(imag(), i, z.imag, extent);
+    }
+    const Vec<T> halves[2] = {shuffle<kZipLow>(z.real, z.imag), shuffle<kZipHigh>(z.real, z.imag)};
+    for_both_halves(i, extent, [&](int half, int64_t at, auto part) TX_INLINE_LAMBDA {
+      store_as(flat(), at, halves[half], part);
+    });
+  }
+
+ private:
+  static constexpr auto kEven = [](int i) { return 2 * i; };
+  static constexpr auto kOdd = [](int i) { return 2 * i + 1; };
+  static constexpr auto kZipLow = [](int i) { return i / 2 + i % 2 * kLanes<T>; };
+  static constexpr auto kZipHigh = [](int i) { return (i + kLanes<T>) / 2 + i % 2 * kLanes<T>; };
+
+  // The two vectors of reals that hold one vector of interleaved pairs.
+  template <class Extent, class Body>
+  static TX_INLINE void for_both_halves(int64_t i, Extent extent, Body body) {
+    const int64_t reals = 2 * lanes_in(extent, kLanes<T>);
+    if (reals < kLanes<T>) return body(0, 2 * i, Part{reals});
+    body(0, 2 * i, Whole{});
+    if constexpr (std::is_same_v<Extent, Whole>) {
+      body(1, 2 * i + kLanes<T>, Whole{});
+    } else if (reals > kLanes<T>) {
+      body(1, 2 * i + kLanes<T>, Part{reals - kLanes<T>});
+    }
+  }
+
+  TX_INLINE Row real() const { return {pairs_.real, step_, pairs_.dtype}; }
+  TX_INLINE Row imag() const { return {pairs_.imag, step_, pairs_.dtype}; }
+  TX_INLINE Row flat() const { return {pairs_.real, 1, pairs_.dtype}; }
+
+  const Pairs pairs_;
+  const int64_t step_;
+  const bool interleaved_;
+};
+
+// Calls use(i, product, extent) on each vector of a chunk.
+template <class T, class Use>
+TX_INLINE void for_each_product(const CmulParams& p, Offsets at, int64_t size, Use use) {
+  const PairRow<T> left(p.left, at.left, p.walk.inner.strides.left);
+  const PairRow<T> right(p.right, at.right, p.walk.inner.strides.right);
+  const T sign = p.conjugate ? -1 : 1;
+  for_each_vector<T>(size, [&](int64_t i, auto extent) TX_INLINE_LAMBDA {
+    const Complex<T> a = left.load(i, extent), b = right.load(i, extent);
+    const Vec<T> b_imag = b.imag * sign;
+    use(i, Complex<T>{a.real * b.real - a.imag * b_imag, a.real * b_imag + a.imag * b.real},
+        extent);
+  });
+}
+
+// Moves bits, so NaN payloads survive.
+template <class Word>
+TX_INLINE void pass_through(Row from, Row to, int64_t size) {
+  for_each_vector<Word>(size, [&](int64_t i, auto extent) TX_INLINE_LAMBDA {
+    store_stored(to, i, load_stored<Word, kLanes<Word>>(from, i, extent), extent);
+  });
+}
+
+template <class T>
+void multiply(const CmulParams& p, const Chunks& chunks, int64_t begin, int64_t end) {
+  const Offsets steps = p.walk.inner.strides;
+  chunks.for_each(begin, end, [&](Offsets at, int64_t size, bool ends_row) TX_INLINE_LAMBDA {
+    const PairRow<T> result(p.result, at.result, steps.result);
+    for_each_product<T>(p, at, size, [&](int64_t i, Complex<T> z, auto extent) TX_INLINE_LAMBDA {
+      result.store(i, z, extent);
+    });
+    if (!(p.passed && ends_row)) return;
+    const int64_t rotated = 2 * p.walk.inner.size;
+    const Offsets row = at.plus(steps, size - p.walk.inner.size);
+    const Row from = Row{p.left.from(row.left).real, p.passed_step, p.left.dtype}.from(rotated);
+    const Row to{p.result.from(row.result + rotated).real, 1, p.result.dtype};
+    size_of(to.dtype) == 2 ? pass_through<uint16_t>(from, to, p.passed)
+                           : pass_through<T>(from, to, p.passed);
+  });
+}
+
+// The sums for one chunk of the result, or for one number if the inner axis is summed too.
+template <class T>
+class Sums {
+ public:
+  static int64_t width(const CmulParams& p) {
+    return round_up(std::min(p.walk.inner.size, kChunk), kLanes<T>);
+  }
+
+  Sums(const CmulParams& p, double* memory)
+      : p_(p), width_(width(p)), real_(memory), imag_(memory + width_) {}
+
+  void compute(Offsets at, int64_t size, const Chunks& terms, int64_t begin, int64_t end) {
+    std::fill_n(real_, 2 * width_, 0.0);
+    const bool across = p_.walk.inner.summed();
+    const auto add = [&](int64_t i, Complex<T> z, auto extent) TX_INLINE_LAMBDA {
+      store(real_ + i, wide(real_ + i) + widened(fill_missing(z.real, extent, 0)));
+      store(imag_ + i, wide(imag_ + i) + widened(fill_missing(z.imag, extent, 0)));
+    };
+    terms.for_each(begin, end, [&](Offsets term, int64_t term_size, bool) TX_INLINE_LAMBDA {
+      for_each_product<T>(p_, at.plus(term), across ? term_size : size, add);
+    });
+  }
+
+  void add(const double* others) { add_row(others, 2 * width_, real_); }
+
+  void write(int64_t offset, int64_t size) {
+    if (p_.walk.inner.summed()) {
+      for (double* sums : {real_, imag_}) {
+        *sums =
+            sum_over<double>(width_, [&](int64_t i, auto part) { return load(sums + i, part); });
+      }
+    }
+    const PairRow<T> result(p_.result, offset, p_.walk.inner.strides.result);
+    for_each_vector<T>(size, [&](int64_t i, auto extent) {
+      const Complex<T> z{__builtin_convertvector(wide(real_ + i), Vec<T>),
+                         __builtin_convertvector(wide(imag_ + i), Vec<T>)};
+      result.store(i, z, extent);
+    });
+  }
+
+ private:
+  using Wide = Vec<double, kLanes<T>>;
+  static TX_INLINE Wide wide(const double* from) { return load<double, kLanes<T>>(from); }
+  static TX_INLINE Wide widened(Vec<T> x) { return __builtin_convertvector(x, Wide); }
+
+  const CmulParams& p_;
+  const int64_t width_;
+  double *const real_, *const imag_;
+};
+
+template <class T>
+void sum_products(const CmulParams& p, int64_t workers) {
+  const Walk& walk = p.walk;
+  const bool across = walk.inner.summed();
+  const Chunks results(walk.kept, across ? Axis{1} : walk.inner, kChunk);
+  const Chunks terms(walk.summed, across ? walk.inner : Axis{1}, kChunk);
+  const int64_t splits = splits_for(results.count(), workers), stride = 2 * Sums<T>::width(p);
+  if (splits == 1) {
+    return share_rows(workers, results.count(), [&](int64_t, int64_t begin, int64_t end) {
+      alignas(64) double memory[2 * kChunk];
+      Sums<T> sums(p, memory);
+      results.for_each(begin, end, [&](Offsets at, int64_t size, bool) {
+        sums.compute(at, size, terms, 0, terms.count());
+        sums.write(at.result, size);
+      });
+    });
+  }
+  const Buffer<double> partials(results.count() * splits * stride);
+  share_rows(workers, results.count() * splits, [&](int64_t, int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t split = task % splits, count = terms.count();
+      results.for_each(task / splits, task / splits + 1, [&](Offsets at, int64_t size, bool) {
+        Sums<T>(p, partials + task * stride)
+            .compute(at, size, terms, count * split / splits, count * (split + 1) / splits);
+      });
+    }
+  });
+  double* partial = partials;
+  results.for_each(0, results.count(), [&](Offsets at, int64_t size, bool) {
+    Sums<T> sums(p, partial);
+    for (int64_t split = 1; split < splits; ++split) sums.add(partial + split * stride);
+    sums.write(at.result, size);
+    partial += splits * stride;
+  });
+}
+
+}  // namespace
+}  // namespace tx::cpu
+
+void tx::multiply_pairs(const CmulParams& p, const Device&) {
+  using namespace cpu;
+  const Walk& walk = p.walk;
+  const Chunks chunks(walk.kept, walk.inner, kChunk);
+  const int64_t count = chunks.count() * walk.summed.size;
+  const int64_t workers = row_workers(count, 2 * std::min(walk.inner.size, kChunk) + p.passed);
+  with_compute_type(p.result.dtype, [&]<class T>(T) {
+    if (walk.sums()) return sum_products<T>(p, workers);
+    share_rows(workers, count,
+               [&](int64_t, int64_t begin, int64_t end) { multiply<T>(p, chunks, begin, end); });
+  });
+}

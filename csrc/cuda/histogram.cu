@@ -1,0 +1,188 @@
+// Counts: a block takes a share of one slice, counts it in shared memory, and adds that to the
+// result. Weights: each warp has a table of its own and adds in lane order, and a second kernel
+// adds the tables in a fixed order, so sums are the same in every run.
+#include <bit>
+
+#include "cuda/histogram_edges.cuh"
+
+namespace tx::cuda {
+namespace {
+
+constexpr int kThreads = kHistogramThreads, kWarps = kThreads / kWarpSize;
+constexpr int kSharedBytes = 48 << 10;
+
+using Count = unsigned long long;
+
+// Shared memory holds the edges, if they fit, and then the counts.
+template <class K, bool Shared>
+__global__ void __launch_bounds__(kThreads)
+    count_values(const __grid_constant__ HistogramParams p, const K* edges, int splits) {
+  K* const near_edges = reinterpret_cast<K*>(shared_memory());
+  unsigned* const counts = reinterpret_cast<unsigned*>(near_edges + p.bins.count + 1);
+  if constexpr (Shared) {
+    for (int i = threadIdx.x; i <= p.bins.count; i += kThreads) near_edges[i] = edges[i];
+    for (int i = threadIdx.x; i < p.bins.slots(); i += kThreads) counts[i] = 0;
+    __syncthreads();
+  }
+  const Binner<K> binner(p.bins, Shared ? near_edges : edges);
+  const Offsets slice = p.walk.kept[blockIdx.x / splits];
+  Count* const hist = reinterpret_cast<Count*>(p.hist.data) + slice.result;
+
+  // A run of one slot is added at once, so input that falls in one bin does not queue up for it.
+  int slot = 0;
+  unsigned run = 0;
+  const auto end_run = [&] {
+    if constexpr (Shared) {
+      atomicAdd(counts + slot, run);
+    } else if (slot < p.columns) {
+      atomicAdd(hist + slot, Count(run));
+    }
+  };
+  const int64_t groups = GroupOfSlice::groups(p.walk), stride = int64_t(splits) * kThreads;
+  for (int64_t i = int64_t(blockIdx.x % splits) * kThreads + threadIdx.x; i < groups; i += stride) {
+    const GroupOfSlice group(p.walk, slice, i);
+    K keys[kGroup];
+    read_group(p.input.at(group.offsets.left), group.count, keys);
+#pragma unroll
+    for (int k = 0; k < kGroup; ++k) {
+      const int next = binner.slot(keys[k]);
+      if (next != slot) end_run(), slot = next, run = 0;
+      run += k < group.count;
+    }
+  }
+  if (run) end_run();
+  if constexpr (Shared) {
+    __syncthreads();
+    for (int i = threadIdx.x; i < p.columns; i += kThreads) {
+      if (counts[i]) atomicAdd(hist + i, Count(counts[i]));
+    }
+  }
+}
+
+template <class K>
+void launch_counts(const HistogramParams& p, const K* edges, const Device& device) {
+  constexpr int64_t kMostGroups = (int64_t{1} << 31) / kGroup;  // for a block's 32-bit counts
+  const int64_t groups = GroupOfSlice::groups(p.walk);
+  const int64_t bytes = (p.bins.count + 1) * sizeof(K) + p.bins.slots() * sizeof(unsigned);
+  const bool shared = bytes <= kSharedBytes;
+  // A block's share must pay for its table.
+  const int64_t worthwhile = groups / (shared ? std::max(4 * kThreads, p.bins.count) : kThreads);
+  const int64_t filling = ceil_div(8 * multiprocessors(device), p.slices);
+  const int splits = std::max(clamp(worthwhile, 1, filling), ceil_div(groups, kMostGroups));
+  const Grid grid{p.slices * splits, kThreads, shared ? int(bytes) : 0};
+  launch(shared ? count_values<K, true> : count_values<K, false>, grid, device, p, edges, splits);
+}
+
+// `tables` is (slices, splits, columns), with a warp for each row. Where it fits, a warp works on a
+// copy of its row in shared memory.
+template <class K>
+__global__ void __launch_bounds__(kThreads)
+    sum_weights(const __grid_constant__ HistogramParams p, const K* edges, int splits, bool shared,
+                double* tables) {
+  const int64_t warp = int64_t(blockIdx.x) * (blockDim.x / kWarpSize) + warp_index();
+  if (warp >= p.slices * splits) return;
+  const int lane = lane_index();
+  double* const result = tables + warp * p.columns;
+  double* const table =
+      shared ? reinterpret_cast<double*>(shared_memory()) + warp_index() * p.columns : result;
+  for (int i = lane; i < p.columns; i += kWarpSize) table[i] = 0;
+  __syncwarp();
+
+  const Binner<K> binner(p.bins, edges);
+  const Offsets slice = p.walk.kept[warp / splits];
+  const int64_t groups = GroupOfSlice::groups(p.walk);
+  for (int64_t first = warp % splits * kWarpSize; first < groups; first += splits * kWarpSize) {
+    const bool real = first + lane < groups;
+    const GroupOfSlice group(p.walk, slice, real ? first + lane : first);
+    K keys[kGroup];
+    double weights[kGroup];
+    read_group(p.input.at(group.offsets.left), group.count, keys);
+    read_group(p.weights.at(group.offsets.right), group.count, weights);
+#pragma unroll
+    for (int k = 0; k < kGroup; ++k) {
+      int slot = binner.slot(keys[k]);
+      if (!real || k >= group.count || slot >= p.columns) slot = -1 - lane;
+      // The lowest lane with each slot collects the weights of the others.
+      const unsigned peers = __match_any_sync(kAllLanes, slot);
+      const bool collects = __ffs(peers) - 1 == lane;
+      double sum = weights[k];
+      for (unsigned others = collects ? peers & (peers - 1) : 0;
+           __ballot_sync(kAllLanes, others != 0); others &= others - 1) {
+        const double weight = __shfl_sync(kAllLanes, weights[k], others ? __ffs(others) - 1 : lane);
+        if (others) sum += weight;
+      }
+      if (collects && slot >= 0) table[slot] += sum;
+      __syncwarp();
+    }
+  }
+  for (int i = lane; shared && i < p.columns; i += kWarpSize) result[i] = table[i];
+}
+
+// `team` lanes for each total.
+__global__ void __launch_bounds__(kThreads) add_tables(const __grid_constant__ HistogramParams p,
+                                                       const double* tables, int splits, int team) {
+  const int64_t thread = int64_t(blockIdx.x) * kThreads + threadIdx.x, total = thread / team;
+  const int64_t slice = total / p.columns, column = total - slice * p.columns;
+  double sum = 0;
+#pragma unroll 4
+  for (int split = thread % team; slice < p.slices && split < splits; split += team) {
+    sum += tables[(slice * splits + split) * p.columns + column];
+  }
+  sum = reduce_lanes(sum, team, Add{});
+  if (slice < p.slices && thread % team == 0)
+    write(p.hist, p.walk.kept[slice].result + column, sum);
+}
+
+template <class K>
+void launch_weights(const HistogramParams& p, const K* edges, const Device& device) {
+  constexpr int64_t kMostTableBytes = 64 << 20;
+  const int64_t table_bytes = int64_t(p.columns) * sizeof(double);
+  const bool shared = table_bytes <= kSharedBytes;
+  const int warps = shared ? std::min<int64_t>(kWarps, kSharedBytes / table_bytes) : 1;
+  const int64_t worthwhile = GroupOfSlice::groups(p.walk) / std::max(kWarpSize, p.columns / kGroup);
+  const int64_t filling =
+      std::min<int64_t>(32 * multiprocessors(device), kMostTableBytes / table_bytes);
+  const int splits = clamp(worthwhile, 1, std::max<int64_t>(filling / p.slices, 1));
+  double* const tables = device.scratch<double>(p.slices * splits * p.columns);
+  const Grid grid{ceil_div(p.slices * splits, warps), warps * kWarpSize,
+                  shared ? int(warps * table_bytes) : 0};
+  launch(sum_weights<K>, grid, device, p, edges, splits, shared, tables);
+  const int team = std::bit_floor(unsigned(std::min(splits, kWarpSize)));
+  launch(add_tables, {ceil_div(p.slices * p.columns * team, kThreads), kThreads}, device, p, tables,
+         splits, team);
+}
+
+// A thread for each value.
+template <class K>
+__global__ void __launch_bounds__(kThreads)
+    spread_gradients(const __grid_constant__ HistogramParams p, const K* edges) {
+  const Walk& walk = p.walk;
+  const uint64_t index = uint64_t(blockIdx.x) * kThreads + threadIdx.x;
+  const uint64_t row = index / walk.inner.size, slice = row / walk.summed.size;
+  if (slice >= uint64_t(p.slices)) return;
+  const Offsets at = walk.kept[slice]
+                         .plus(walk.summed[row - slice * walk.summed.size])
+                         .plus(walk.inner.strides, index - row * walk.inner.size);
+  const int slot = Binner<K>(p.bins, edges).slot(read_number<K>(p.input.at(at.left), 0));
+  write(p.weights.at(at.right), 0, slot < p.columns ? read<double>(p.hist, at.result + slot) : 0);
+}
+
+}  // namespace
+}  // namespace tx::cuda
+
+void tx::histogram_forward(const HistogramParams& p, const Device& device) {
+  using namespace cuda;
+  with_key_type(p.input.dtype, p.bins.dtype, [&]<class K>(K) {
+    const K* const edges = prepare_edges<K>(p, !p.weights.data || p.walk.size() == 0, device);
+    if (p.walk.size() == 0) return;
+    p.weights.data ? launch_weights(p, edges, device) : launch_counts(p, edges, device);
+  });
+}
+
+void tx::histogram_backward(const HistogramParams& p, const Device& device) {
+  using namespace cuda;
+  with_key_type(p.input.dtype, p.bins.dtype, [&]<class K>(K) {
+    const K* const edges = prepare_edges<K>(p, false, device);
+    launch(spread_gradients<K>, {ceil_div(p.walk.size(), kThreads), kThreads}, device, p, edges);
+  });
+}

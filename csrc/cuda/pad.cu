@@ -1,0 +1,128 @@
+// Forward: a thread gathers 16 bytes of the padded tensor, and stores them at once. Backward: a
+// thread adds up the copies of four neighbouring elements, so there are no atomics.
+#include "pad.h"
+
+#include "cuda/elements.cuh"
+#include "cuda/launch.cuh"
+
+namespace tx::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+template <class Word>
+__global__ void __launch_bounds__(kThreads)
+    gather_words(const __grid_constant__ PadParams p, int64_t total) {
+  constexpr int kWords = 16 / sizeof(Word);
+  const uint64_t first = (uint64_t(blockIdx.x) * kThreads + threadIdx.x) * kWords;
+  if (first >= uint64_t(total)) return;
+  const PadAxis& inner = p.axes[0];
+  uint64_t row = first / inner.padded_size;
+  int64_t column = first - row * inner.padded_size, start = p.source_of_row(1, row);
+
+  // A constant's words are read from the value, so that the loads need no branch.
+  const auto* const value = reinterpret_cast<const Word*>(p.value);
+  const Word* from = nullptr;
+  int64_t step = 0, left_in_run = 0;
+  Pack<Word, kWords> words;
+#pragma unroll
+  for (int i = 0; i < kWords; ++i) {
+    if (left_in_run == 0) {
+      if (column == inner.padded_size) {
+        column = 0, ++row;
+        start = first + i < uint64_t(total) ? p.source_of_row(1, row) : kFill;
+      }
+      const Run run = inner.run_at(column);
+      const bool fills = start == kFill || run.source == kFill;
+      from = fills ? value
+                   : reinterpret_cast<const Word*>(p.plain) + start + run.source * inner.stride;
+      step = fills ? 0 : run.step * inner.stride;
+      left_in_run = min(run.length, inner.padded_size - column);
+      column += left_in_run;
+    }
+    words.elements[i] = from ? *from : Word{};
+    from += step, --left_in_run;
+  }
+
+  Word* const to = reinterpret_cast<Word*>(p.padded) + first;
+  if (first + kWords <= uint64_t(total)) {
+    *reinterpret_cast<Pack<Word, kWords>*>(to) = words;
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < kWords; ++i) {
+    if (first + i < uint64_t(total)) to[i] = words.elements[i];
+  }
+}
+
+// Takes pairs of elements for one while the inner axis allows it, as channels-last tensors do.
+PadParams with_wide_words(PadParams p) {
+  while (p.element_bytes < 16 && !p.value) {
+    PadAxis& inner = p.axes[0];
+    int64_t strides = inner.size;
+    for (int i = 1; i < p.count; ++i) strides |= p.axes[i].stride;
+    if (!inner.unpadded() || inner.stride != 1 || strides % 2 ||
+        uintptr_t(p.plain) % (2 * p.element_bytes))
+      break;
+    p.element_bytes *= 2;
+    inner.size = inner.padded_size = inner.length = inner.size / 2;
+    for (int i = 1; i < p.count; ++i) p.axes[i].stride /= 2;
+  }
+  return p;
+}
+
+constexpr int kSummed = 4;
+
+template <class E>
+__global__ void __launch_bounds__(kThreads)
+    add_copies(const __grid_constant__ PadParams p, uint64_t groups, uint64_t rows) {
+  const uint64_t index = uint64_t(blockIdx.x) * kThreads + threadIdx.x, row = index / groups;
+  if (row >= rows) return;
+  const PadAxis& inner = p.axes[0];
+  const int64_t first = (index - row * groups) * kSummed;
+  const bool plain = inner.copied_once(first, first + kSummed);
+  Accumulator<E> sums[kSummed] = {};
+  p.for_each_copy_of_row(1, row, [&](int64_t offset) {
+    const Row copy = Row{p.padded, inner.padded_stride, p.dtype}.at(offset);
+    if (plain) {
+#pragma unroll
+      for (int i = 0; i < kSummed; ++i)
+        sums[i] += widen(element<E>(copy, first + i - inner.start + inner.origin));
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kSummed; ++i) {
+      const Copies copies = inner.copies_of(first + i);
+      for (int64_t c = 0; c < copies.count; ++c) sums[i] += widen(element<E>(copy, copies[c]));
+    }
+  });
+  E* const to = reinterpret_cast<E*>(p.plain) + row * inner.size + first;
+#pragma unroll
+  for (int i = 0; i < kSummed; ++i) {
+    if (first + i < inner.size) to[i] = narrow<E>(sums[i]);
+  }
+}
+
+}  // namespace
+}  // namespace tx::cuda
+
+void tx::pad_forward(const PadParams& params, const Device& device) {
+  using namespace cuda;
+  const PadParams p = with_wide_words(params);
+  const int64_t total = p.rows(0, kPadded);
+  with_word_type(p.element_bytes, [&]<class Word>(Word) {
+    launch(gather_words<Word>, {ceil_div(total * sizeof(Word), 16 * kThreads), kThreads}, device, p,
+           total);
+  });
+}
+
+void tx::pad_backward(const PadParams& p, const Device& device) {
+  using namespace cuda;
+  const int64_t groups = ceil_div(p.axes[0].size, kSummed), rows = p.rows(1, kPlain);
+  const auto kernel = p.dtype == Dtype::Float32    ? add_copies<float>
+                      : p.dtype == Dtype::BFloat16 ? add_copies<BFloat16>
+                      : p.dtype == Dtype::Float16  ? add_copies<Float16>
+                                                   : add_copies<double>;
+  launch(kernel, {ceil_div(groups * rows, kThreads), kThreads}, device, p, uint64_t(groups),
+         uint64_t(rows));
+}

@@ -1,0 +1,6 @@
+"""The calls that are held to what every op owes. A new op adds its rows here."""
+
+from torchx_ops.check.cases import attention, histogram, pad, pairs, rows
+
+CASES = [*attention.CASES, *rows.CASES, *pairs.CASES, *pad.CASES, *histogram.CASES]
+SMALL_CASES = [case for case in CASES if case.small]

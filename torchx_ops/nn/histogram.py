@@ -1,0 +1,96 @@
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchx_ops.ops.histogram import OUTSIDE, as_density, check_edges, histogram, tally
+
+
+class Histogram(nn.Module):
+    """Accumulates a histogram over batches, with fixed edges.
+
+    `bins` is a tensor of edges, or a count with a `range`. With `dim`, there is one histogram for
+    each index of the other axes, whose shape is `slices`. A `weighted` one sums weights in float64.
+    Casting the module changes neither the edges nor the totals.
+    """
+
+    edges: Tensor
+    totals: Tensor  # (*slices, bins + 3): the bins, then below, above and NaN
+
+    def __init__(
+        self,
+        bins: int | Tensor = 100,
+        range: Sequence[float] | None = None,
+        *,
+        right: bool = False,
+        weighted: bool = False,
+        dim: int | Sequence[int] | None = None,
+        slices: Sequence[int] = (),
+    ) -> None:
+        super().__init__()
+        if isinstance(bins, Tensor) == (range is not None):
+            raise ValueError(
+                "Histogram: needs fixed edges: a tensor of them, or a count and a range"
+            )
+        self.right, self.dim = right, dim
+        device = bins.device if isinstance(bins, Tensor) else torch.get_default_device()
+        if isinstance(bins, Tensor):
+            edges = bins.detach().to("cpu", copy=True)
+            check_edges(edges)
+        else:
+            nothing = torch.empty(0, dtype=torch.float64, device="cpu")
+            edges = histogram(nothing, bins, range=range, right=right).bin_edges
+        self.register_buffer("edges", edges.to(device))
+        dtype = torch.float64 if weighted else torch.int64
+        self.register_buffer(
+            "totals", torch.zeros(*slices, len(edges) - 1 + OUTSIDE, dtype=dtype, device=device)
+        )
+
+    def forward(self, input: Tensor, weight: Tensor | None = None) -> Tensor:
+        """Adds a batch, and returns a copy of `counts`."""
+        if (weight is not None) != self.totals.is_floating_point():
+            raise ValueError(
+                "Histogram: takes a weight exactly when it was made with weighted=True"
+            )
+        weight = None if weight is None else weight.detach().double()
+        batch = tally(input, self.edges, None, weight, self.dim, self.right, True)[0]
+        if batch.shape != self.totals.shape:
+            raise RuntimeError(
+                f"Histogram: was made with slices={tuple(self.totals.shape[:-1])}, but dim={self.dim} "
+                f"leaves {tuple(batch.shape[:-1])} of shape {tuple(input.shape)}"
+            )
+        self.totals.add_(batch)
+        return self.counts.clone()
+
+    @property
+    def counts(self) -> Tensor:
+        return self.totals[..., :-OUTSIDE]
+
+    @property
+    def below(self) -> Tensor:
+        return self.totals[..., -3]
+
+    @property
+    def above(self) -> Tensor:
+        return self.totals[..., -2]
+
+    @property
+    def nan(self) -> Tensor:
+        return self.totals[..., -1]
+
+    def density(self) -> Tensor:
+        return as_density(self.counts, self.edges)
+
+    def reset(self) -> None:
+        self.totals.zero_()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        def keep_type(buffer: Tensor) -> Tensor:
+            applied = fn(buffer)
+            return applied if applied.dtype == buffer.dtype else buffer.to(applied.device)
+
+        return super()._apply(keep_type, recurse)
+
+    def extra_repr(self) -> str:
+        return f"bins={len(self.edges) - 1}, right={self.right}, dim={self.dim}"

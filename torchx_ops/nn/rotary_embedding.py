@@ -1,0 +1,102 @@
+import functools
+import math
+
+import torch
+from torch import Tensor, nn
+
+from torchx_ops.ops.dtypes import accumulator
+from torchx_ops.ops.lengths import on_device
+from torchx_ops.ops.rope import rope
+
+
+class RotaryEmbedding(nn.Module):
+    """Rotary position embedding of the first `dim` channels.
+
+    Pair i at position p turns by p / base^(2i / dim). The module has no parameters or buffers, so
+    casting it cannot round the angles.
+    """
+
+    def __init__(self, dim: int, *, base: float = 10000.0, interleaved: bool = False) -> None:
+        super().__init__()
+        if dim < 0 or dim % 2 or not 0 < base < math.inf:
+            raise ValueError(
+                f"RotaryEmbedding: needs an even dim and a base above 0, got {dim} and {base}"
+            )
+        self.dim, self.base, self.interleaved = dim, base, interleaved
+
+    def forward(self, x: Tensor, offset: int | Tensor = 0) -> Tensor:
+        """x is (..., length, channels). Its first position is `offset`: one, or one for each of x[i]."""
+        if x.dim() < 2 or x.shape[-1] < self.dim:
+            raise RuntimeError(
+                f"RotaryEmbedding: x must be (..., length, at least {self.dim}), got {tuple(x.shape)}"
+            )
+        length, kind = x.shape[-2], (self.dim, self.base, accumulator(x.dtype), x.device)
+        if isinstance(offset, Tensor):
+            cos, sin = _tables(
+                _first_positions(offset, x) + torch.arange(length, device=x.device), *kind
+            )
+        elif _may_cache(x):
+            cos, sin = _cached_tables(offset, length, *kind)
+        else:
+            cos, sin = _tables(torch.arange(offset, offset + length, device=x.device), *kind)
+        return rope(x, cos, sin, interleaved=self.interleaved)
+
+    def extra_repr(self) -> str:
+        return f"{self.dim}, base={self.base}, interleaved={self.interleaved}"
+
+
+def _first_positions(offset: Tensor, x: Tensor) -> Tensor:
+    """With an axis of 1 for each of x's but the first and the last."""
+    offset = on_device("RotaryEmbedding", "offset", offset, x.device)
+    if offset.dim() == 0:
+        return offset
+    if x.dim() < 3 or offset.shape not in ((1,), x.shape[:1]):
+        raise RuntimeError(
+            f"RotaryEmbedding: offset must be one number, or (batch,) for x of shape (batch, ..., "
+            f"length, channels), got {tuple(offset.shape)} and {tuple(x.shape)}"
+        )
+    return offset.reshape(offset.shape[0], *[1] * (x.dim() - 2))
+
+
+def _tables(
+    positions: Tensor, dim: int, base: float, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    # In float32, the angles at position 100,000 would be off by up to 0.004.
+    wide = torch.float32 if device.type == "mps" else torch.float64
+    frequencies = torch.logspace(0, 2 / max(dim, 2) - 1, dim // 2, base, dtype=wide, device=device)
+    angles = positions.unsqueeze(-1) * frequencies
+    return angles.cos().to(dtype), angles.sin().to(dtype)
+
+
+def _may_cache(x: Tensor) -> bool:
+    """Tables that are traced, or captured in a CUDA graph, must not outlive the call."""
+    return not (
+        torch.compiler.is_compiling()
+        or type(x) is not Tensor
+        or torch._C._are_functorch_transforms_active()
+        or (x.is_cuda and torch.cuda.is_current_stream_capturing())
+    )
+
+
+def _cached_tables(
+    offset: int, length: int, dim: int, base: float, dtype: torch.dtype, device: torch.device
+) -> tuple[Tensor, Tensor]:
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+    return _tables_of_span(offset, length, stream, dim, base, dtype, device)
+
+
+# The layers of a model share their positions, so a few entries serve them all.
+@functools.lru_cache(maxsize=16)
+def _tables_of_span(
+    offset: int,
+    length: int,
+    stream: object,
+    dim: int,
+    base: float,
+    dtype: torch.dtype,
+    device: torch.device,
+) -> tuple[Tensor, Tensor]:
+    with torch.inference_mode(False):  # or a later training step could not save them
+        return _tables(
+            torch.arange(offset, offset + length, device=device), dim, base, dtype, device
+        )
