@@ -15,11 +15,36 @@ struct Complex {
   Vec<T> real, imag;
 };
 
+// How one tensor's rows lie in memory.
+struct Format {
+  Dtype dtype;
+  int64_t step;
+  bool interleaved;
+
+  bool operator==(const Format&) const = default;
+};
+
+struct Formats {
+  Format left, right, result;
+
+  bool operator==(const Formats&) const = default;
+};
+
+Formats formats_of(const CmulParams& p) {
+  const auto of = [](const Pairs& pairs, int64_t step) {
+    return Format{pairs.dtype, step, pairs.interleaved(step)};
+  };
+  const Offsets steps = p.walk.inner.strides;
+  return {of(p.left, steps.left), of(p.right, steps.right), of(p.result, steps.result)};
+}
+
 template <class T>
 class PairRow {
  public:
-  TX_INLINE PairRow(const Pairs& pairs, int64_t offset, int64_t step)
-      : pairs_(pairs.from(offset)), step_(step), interleaved_(pairs.interleaved(step)) {}
+  TX_INLINE PairRow(const Pairs& pairs, int64_t offset, Format format)
+      : pairs_(Pairs{pairs.real, pairs.imag, format.dtype}.from(offset)),
+        step_(format.step),
+        interleaved_(format.interleaved) {}
 
   template <class Extent>
   TX_INLINE Complex<T> load(int64_t i, Extent extent) const {
@@ -73,9 +98,10 @@ class PairRow {
 
 // Calls use(i, product, extent) on each vector of a chunk.
 template <class T, class Use>
-TX_INLINE void for_each_product(const CmulParams& p, Offsets at, int64_t size, Use use) {
-  const PairRow<T> left(p.left, at.left, p.walk.inner.strides.left);
-  const PairRow<T> right(p.right, at.right, p.walk.inner.strides.right);
+TX_INLINE void for_each_product(const CmulParams& p, Formats formats, Offsets at, int64_t size,
+                                Use use) {
+  const PairRow<T> left(p.left, at.left, formats.left);
+  const PairRow<T> right(p.right, at.right, formats.right);
   const T sign = p.conjugate ? -1 : 1;
   for_each_vector<T>(size, [&](int64_t i, auto extent) TX_INLINE_LAMBDA {
     const Complex<T> a = left.load(i, extent), b = right.load(i, extent);
@@ -94,21 +120,44 @@ TX_INLINE void pass_through(Row from, Row to, int64_t size) {
 }
 
 template <class T>
-void multiply(const CmulParams& p, const Chunks& chunks, int64_t begin, int64_t end) {
-  const Offsets steps = p.walk.inner.strides;
+__attribute__((noinline)) void pass_rest(const CmulParams& p, Offsets row) {
+  const int64_t rotated = 2 * p.walk.inner.size;
+  const Row from = Row{p.left.real, p.passed_step, p.left.dtype}.at(row.left).from(rotated);
+  const Row to = Row{p.result.real, 1, p.result.dtype}.at(row.result + rotated);
+  size_of(to.dtype) == 2 ? pass_through<uint16_t>(from, to, p.passed)
+                         : pass_through<T>(from, to, p.passed);
+}
+
+template <class T>
+TX_INLINE void multiply(const CmulParams& p, Formats formats, const Chunks& chunks, int64_t begin,
+                        int64_t end) {
   chunks.for_each(begin, end, [&](Offsets at, int64_t size, bool ends_row) TX_INLINE_LAMBDA {
-    const PairRow<T> result(p.result, at.result, steps.result);
-    for_each_product<T>(p, at, size, [&](int64_t i, Complex<T> z, auto extent) TX_INLINE_LAMBDA {
-      result.store(i, z, extent);
-    });
-    if (!(p.passed && ends_row)) return;
-    const int64_t rotated = 2 * p.walk.inner.size;
-    const Offsets row = at.plus(steps, size - p.walk.inner.size);
-    const Row from = Row{p.left.from(row.left).real, p.passed_step, p.left.dtype}.from(rotated);
-    const Row to{p.result.from(row.result + rotated).real, 1, p.result.dtype};
-    size_of(to.dtype) == 2 ? pass_through<uint16_t>(from, to, p.passed)
-                           : pass_through<T>(from, to, p.passed);
+    const PairRow<T> result(p.result, at.result, formats.result);
+    for_each_product<T>(p, formats, at, size,
+                        [&](int64_t i, Complex<T> z, auto extent)
+                            TX_INLINE_LAMBDA { result.store(i, z, extent); });
+    if (p.passed && ends_row)
+      pass_rest<T>(p, at.plus(p.walk.inner.strides, size - p.walk.inner.size));
   });
+}
+
+// On rows as short as a head, the formats' branches cost as much as the arithmetic. So the usual
+// formats get a copy of the loop in which they are constants.
+template <Dtype Data, Dtype Table, int DataStep, int TableStep>
+bool multiply_as(const CmulParams& p, const Chunks& chunks, int64_t begin, int64_t end) {
+  constexpr Format kData{Data, DataStep, DataStep == 2};
+  constexpr Formats kFormats{kData, {Table, TableStep, TableStep == 2}, kData};
+  if (formats_of(p) != kFormats) return false;
+  multiply<float>(p, kFormats, chunks, begin, end);
+  return true;
+}
+
+template <Dtype... Data>
+bool multiply_usual(const auto&... call) {
+  return ((multiply_as<Data, Data, 2, 2>(call...) ||
+           multiply_as<Data, Dtype::Float32, 2, 1>(call...) ||
+           multiply_as<Data, Dtype::Float32, 1, 1>(call...)) ||
+          ...);
 }
 
 // The sums for one chunk of the result, or for one number if the inner axis is summed too.
@@ -120,7 +169,7 @@ class Sums {
   }
 
   Sums(const CmulParams& p, double* memory)
-      : p_(p), width_(width(p)), real_(memory), imag_(memory + width_) {}
+      : p_(p), formats_(formats_of(p)), width_(width(p)), real_(memory), imag_(memory + width_) {}
 
   void compute(Offsets at, int64_t size, const Chunks& terms, int64_t begin, int64_t end) {
     std::fill_n(real_, 2 * width_, 0.0);
@@ -130,7 +179,7 @@ class Sums {
       store(imag_ + i, wide(imag_ + i) + widened(fill_missing(z.imag, extent, 0)));
     };
     terms.for_each(begin, end, [&](Offsets term, int64_t term_size, bool) TX_INLINE_LAMBDA {
-      for_each_product<T>(p_, at.plus(term), across ? term_size : size, add);
+      for_each_product<T>(p_, formats_, at.plus(term), across ? term_size : size, add);
     });
   }
 
@@ -143,7 +192,7 @@ class Sums {
             sum_over<double>(width_, [&](int64_t i, auto part) { return load(sums + i, part); });
       }
     }
-    const PairRow<T> result(p_.result, offset, p_.walk.inner.strides.result);
+    const PairRow<T> result(p_.result, offset, formats_.result);
     for_each_vector<T>(size, [&](int64_t i, auto extent) {
       const Complex<T> z{__builtin_convertvector(wide(real_ + i), Vec<T>),
                          __builtin_convertvector(wide(imag_ + i), Vec<T>)};
@@ -157,6 +206,7 @@ class Sums {
   static TX_INLINE Wide widened(Vec<T> x) { return __builtin_convertvector(x, Wide); }
 
   const CmulParams& p_;
+  const Formats formats_;
   const int64_t width_;
   double *const real_, *const imag_;
 };
@@ -208,7 +258,10 @@ void tx::multiply_pairs(const CmulParams& p, const Device&) {
   const int64_t workers = row_workers(count, 2 * std::min(walk.inner.size, kChunk) + p.passed);
   with_compute_type(p.result.dtype, [&]<class T>(T) {
     if (walk.sums()) return sum_products<T>(p, workers);
-    share_rows(workers, count,
-               [&](int64_t, int64_t begin, int64_t end) { multiply<T>(p, chunks, begin, end); });
+    share_rows(workers, count, [&](int64_t, int64_t begin, int64_t end) {
+      if (multiply_usual<Dtype::Float32, Dtype::BFloat16, Dtype::Float16>(p, chunks, begin, end))
+        return;
+      multiply<T>(p, formats_of(p), chunks, begin, end);
+    });
   });
 }

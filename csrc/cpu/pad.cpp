@@ -1,5 +1,6 @@
-// Forward sorts a tile's runs by direction and length, so that each kind is replayed by a loop of
+// Forward groups a tile's runs by direction and length, so that each kind is replayed by a loop of
 // fixed-size moves with no branch in it. Threads take even shares of the padded tensor.
+#include <span>
 #include <vector>
 
 #include "cpu/pad_tile.h"
@@ -10,39 +11,41 @@ namespace {
 template <class Word>
 class Moves {
  public:
+  struct Tiles {
+    const Word* plain;
+    Word* padded;
+    int64_t count, plain_stride, padded_stride;
+  };
+
   Moves(const PadTile& tile, Word value) : tile_(tile), value_(value) {}
 
   void plan(Span piece) {
-    runs_.clear(), groups_.clear();
-    tile_.for_each_run(tile_.all(kPlain), piece, [&](TileRun run) { runs_.push_back(run); });
+    for (Group& group : groups_) group.runs.clear();
+    tile_.for_each_run(tile_.all(kPlain), piece, [&](TileRun run) {
+      const Group kind{mover(run), run.plain == kFill, run.length};
+      auto group = std::ranges::find_if(groups_, [&](const Group& other) {
+        return other.move == kind.move && other.fills == kind.fills;
+      });
+      if (group == groups_.end()) group = groups_.insert(group, kind);
+      group->runs.push_back(run);
+    });
     // The longest first, so that memory is first touched in order.
-    const auto kind = [](const TileRun& run) {
-      return std::tuple(-int(std::bit_floor(uint64_t(std::min(run.length, kWidest)))),
-                        run.plain_step, run.plain == kFill);
-    };
-    std::ranges::sort(runs_, {},
-                      [&](const TileRun& run) { return std::pair(kind(run), run.padded); });
-    for (TileRun& run : runs_) {
-      if (groups_.empty() || kind(run) != kind(*groups_.back().begin)) {
-        groups_.push_back({mover(run), &run, nullptr, run.plain == kFill});
-      }
-      groups_.back().end = &run + 1;
-    }
+    std::ranges::sort(groups_, std::greater{}, &Group::length);
   }
 
-  void replay(const Word* from, Word* to) const {
-    for (const Group& group : groups_) {
-      group.move(group.begin, group.end, group.fills ? &value_ - kFill : from, to);
-    }
+  void replay(Tiles tiles) const {
+    const Tiles constants{&value_ - kFill, tiles.padded, tiles.count, 0, tiles.padded_stride};
+    for (const Group& group : groups_) group.move(group.runs, group.fills ? constants : tiles);
   }
 
  private:
   static constexpr int64_t kWidest = kVectorBytes / sizeof(Word);
-  using Mover = void (*)(const TileRun*, const TileRun*, const Word*, Word*);
+  using Mover = void (*)(std::span<const TileRun>, const Tiles&);
   struct Group {
     Mover move;
-    const TileRun *begin, *end;
     bool fills;
+    int64_t length;  // of its first run
+    std::vector<TileRun> runs;
   };
 
   template <int Step, int Count>
@@ -59,29 +62,55 @@ class Moves {
     }
   }
 
-  // Each run has at least Count elements, and fewer than twice that unless Count is the widest.
-  template <int Step, int Count>
-  static void move_runs(const TileRun* run, const TileRun* end, const Word* plain, Word* padded) {
-    for (; run != end; ++run) {
-      const Word* const from = plain + run->plain;
-      Word* const to = padded + run->padded;
-      const int64_t last = run->length - Count;
-      move<Step, Count>(from, to);
-      if constexpr (Count == kWidest) {
-        // Aligned stores are the faster, and the first and last moves cover the ends.
-        const int64_t aligned = Count - uintptr_t(to) / sizeof(Word) % Count;
-        for (int64_t i = aligned; i < last; i += Count) move<Step, Count>(from + i * Step, to + i);
+  template <class Body>
+  static TX_INLINE void for_each_run(std::span<const TileRun> runs, const Tiles tiles, Body body) {
+    for (const TileRun& run : runs) {
+      const Word* from = tiles.plain + run.plain;
+      Word* to = tiles.padded + run.padded;
+      const int64_t length = run.length, step = run.plain_step;
+      for (int64_t i = 0; i < tiles.count;
+           ++i, from += tiles.plain_stride, to += tiles.padded_stride) {
+        body(from, to, length, step);
       }
-      if (Count > 1 || kWidest == 1) move<Step, Count>(from + last * Step, to + last);
     }
   }
 
-  static void gather_runs(const TileRun* run, const TileRun* end, const Word* plain, Word* padded) {
-    for (; run != end; ++run) {
-      const TileRun r = *run;
-      for (int64_t i = 0; i < r.length; ++i)
-        padded[r.padded + i] = plain[r.plain + i * r.plain_step];
-    }
+  // Each run has at least Count elements, and fewer than twice that unless Count is the widest.
+  template <int Step, int Count>
+  static void move_runs(std::span<const TileRun> runs, const Tiles& tiles) {
+    for_each_run(
+        runs, tiles, [](const Word* from, Word* to, int64_t length, int64_t) TX_INLINE_LAMBDA {
+          const auto move_at = [&](int64_t i) TX_INLINE_LAMBDA {
+            if constexpr (Count == kWidest) {
+              constexpr int64_t kAhead =
+                  4096 / sizeof(Word);  // or memory would idle during the edges
+              if (Step == 1) __builtin_prefetch(from + i + kAhead);
+              __builtin_prefetch(to + i + kAhead, 1);
+            }
+            move<Step, Count>(from + i * Step, to + i);
+          };
+          const int64_t last = length - Count;
+          move_at(0);
+          if constexpr (Count == kWidest) {
+            // Aligned stores are the faster, and the first and last moves cover the ends.
+            for (int64_t i = Count - uintptr_t(to) / sizeof(Word) % Count; i < last; i += Count)
+              move_at(i);
+          }
+          if (Count > 1 || kWidest == 1) move_at(last);
+        });
+  }
+
+  // The C library can write long runs without first reading their cache lines.
+  static void copy_runs(std::span<const TileRun> runs, const Tiles& tiles) {
+    for_each_run(runs, tiles, [](const Word* from, Word* to, int64_t length, int64_t) {
+      std::copy_n(from, length, to);
+    });
+  }
+
+  static void gather_runs(std::span<const TileRun> runs, const Tiles& tiles) {
+    for_each_run(runs, tiles, [](const Word* from, Word* to, int64_t length, int64_t step) {
+      for (int64_t i = 0; i < length; ++i) to[i] = from[i * step];
+    });
   }
 
   template <int Count = kWidest>
@@ -89,24 +118,26 @@ class Moves {
     if constexpr (Count > 1) {
       if (run.length < Count) return mover<Count / 2>(run);
     }
-    if (run.plain_step == 1) return move_runs<1, Count>;
+    if (run.plain_step == 1)
+      return run.length * sizeof(Word) > 2048 ? copy_runs : move_runs<1, Count>;
     if (run.plain_step == 0) return move_runs<0, Count>;
     return run.plain_step == -1 ? move_runs<-1, Count> : gather_runs;
   }
 
   const PadTile& tile_;
   const Word value_;
-  std::vector<TileRun> runs_;
   std::vector<Group> groups_;
 };
 
 template <class Word>
 void pad_words(const PadParams& p) {
-  const PadTile tile(p);
+  const PadTile tile(p, 64);
   const int64_t pieces = tile.pieces(kPadded), size = tile.elements(kPadded);
   const int64_t tasks = p.rows(tile.axes(), kPadded) * pieces;
   const PadAxis next =
       tile.axes() < p.count ? p.axes[tile.axes()] : PadAxis{p.axes[0].mode, 1, 1, 0, 0, 0, 1, 0};
+  const int64_t batch =
+      pieces > 1 ? 1 : ceil_div(4096, size * sizeof(Word));  // tiles in one replay
   Word value{};
   if (p.value) std::memcpy(&value, p.value, sizeof value);
   const int64_t workers = row_workers(tasks, size / pieces * sizeof(Word) / 8);
@@ -115,19 +146,22 @@ void pad_words(const PadParams& p) {
     int64_t row = begin / pieces, piece = begin % pieces, planned = -1;
     int64_t position = row % next.padded_size,
             outer = p.source_of_row(tile.axes() + 1, row / next.padded_size);
-    for (int64_t task = begin; task < end; ++task) {
+    for (int64_t task = begin, count; task < end; task += count) {
       Word* const to = reinterpret_cast<Word*>(p.padded) + row * size;
-      const int64_t source = next.run_at(position).source;
-      if (outer == kFill || source == kFill) {
+      const Run run = next.run_at(position);
+      count = std::min({batch, run.length, next.padded_size - position, end - task});
+      if (outer == kFill || run.source == kFill) {
         const Span span = tile.elements(tile.piece(piece, kPadded), kPadded);
-        std::fill(to + span.begin, to + span.end, value);
+        std::fill(to + span.begin, to + (count - 1) * size + span.end, value);
       } else {
         if (std::exchange(planned, piece) != piece) moves.plan(tile.piece(piece, kPadded));
-        moves.replay(reinterpret_cast<const Word*>(p.plain) + outer + source * next.stride, to);
+        const Word* const from =
+            reinterpret_cast<const Word*>(p.plain) + outer + run.source * next.stride;
+        moves.replay({from, to, count, run.step * next.stride, size});
       }
       if (++piece < pieces) continue;
-      piece = 0, ++row;
-      if (++position < next.padded_size) continue;
+      piece = 0, row += count, position += count;
+      if (position < next.padded_size) continue;
       position = 0, outer = p.source_of_row(tile.axes() + 1, row / next.padded_size);
     }
   });

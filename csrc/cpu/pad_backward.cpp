@@ -22,6 +22,7 @@ TX_INLINE void add_run(const TileRun& run, Row tile, T* sums) {
       to -= run.length - 1;
     }
     for_each_vector<T>(run.length, [&](int64_t i, auto extent) TX_INLINE_LAMBDA {
+      __builtin_prefetch(from.from(i).data + 4096);
       store(to + i, load(to + i, extent) + load_as<T>(from, i, extent), extent);
     });
   }
@@ -62,7 +63,7 @@ void add_copies(const PadParams& p, const PadTile& tile, int64_t begin, int64_t 
 
 void tx::pad_backward(const PadParams& p, const Device&) {
   using namespace cpu;
-  const PadTile tile(p);
+  const PadTile tile(p, 1024);
   const int64_t tasks = p.rows(tile.axes(), kPlain) * tile.pieces(kPlain);
   const int64_t work = std::max(p.rows(0, kPlain), p.rows(0, kPadded));
   with_compute_type(p.dtype, [&]<class T>(T) {

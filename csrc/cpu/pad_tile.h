@@ -22,7 +22,8 @@ class PadTile {
  public:
   static constexpr int64_t kMaxElements = 8192;
 
-  explicit PadTile(const PadParams& p) : p_(p) {
+  // The tile takes in outer axes until it has more than `enough_bytes`.
+  PadTile(const PadParams& p, int64_t enough_bytes) : p_(p) {
     // Runs pass through a few unpadded channels, as in a channels-last image.
     const PadAxis &inner = p.axes[0], &next = p.axes[1];
     if (p.count > 1 && inner.unpadded() && inner.size <= 256 && inner.stride == 1 &&
@@ -33,7 +34,8 @@ class PadTile {
     int64_t elements = block_ * extent(first_);
     for (axes_ = first_ + 1; axes_ < p.count; elements *= extent(axes_++)) {
       const bool reused = p.rows(axes_ + 1, kPadded) >= 4;
-      if (!reused || elements * p.element_bytes > 1024 || elements * extent(axes_) > kMaxElements)
+      if (!reused || elements * p.element_bytes > enough_bytes ||
+          elements * extent(axes_) > kMaxElements)
         break;
     }
     small_ = elements <= kMaxElements;
