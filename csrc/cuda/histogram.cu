@@ -1,5 +1,5 @@
 // Counts: a block takes a share of one slice, counts it in shared memory, and adds that to the
-// result. Weights: each warp has a table of its own and adds in lane order, and a second kernel
+// result. Weights: each warp has a table of its own and adds by lane, and a second kernel
 // adds the tables in a fixed order, so sums are the same in every run.
 #include <bit>
 
@@ -73,6 +73,24 @@ void launch_counts(const HistogramParams& p, const K* edges, const Device& devic
   launch(shared ? count_values<K, true> : count_values<K, false>, grid, device, p, edges, splits);
 }
 
+struct PeerSum {
+  double sum;
+  bool collected;  // whether this lane is the lowest with its slot, and so has the whole sum
+};
+
+// Adds up the weights of lanes with one slot, as a tree: each round, those of odd rank drop out.
+TX_DEVICE PeerSum sum_among_peers(int slot, double weight) {
+  const unsigned peers = __match_any_sync(kAllLanes, slot), below = (1u << lane_index()) - 1;
+  const int rank = __popc(peers & below);
+  unsigned above = peers & ~below << 1;
+  for (int round = 1; __ballot_sync(kAllLanes, above != 0); round *= 2) {
+    const double next = __shfl_sync(kAllLanes, weight, above ? __ffs(above) - 1 : 0);
+    if (above) weight += next;
+    above &= ~__ballot_sync(kAllLanes, rank & round);
+  }
+  return {weight, rank == 0};
+}
+
 // `tables` is (slices, splits, columns), with a warp for each row. Where it fits, a warp works on a
 // copy of its row in shared memory.
 template <class K>
@@ -102,16 +120,8 @@ __global__ void __launch_bounds__(kThreads)
     for (int k = 0; k < kGroup; ++k) {
       int slot = binner.slot(keys[k]);
       if (!real || k >= group.count || slot >= p.columns) slot = -1 - lane;
-      // The lowest lane with each slot collects the weights of the others.
-      const unsigned peers = __match_any_sync(kAllLanes, slot);
-      const bool collects = __ffs(peers) - 1 == lane;
-      double sum = weights[k];
-      for (unsigned others = collects ? peers & (peers - 1) : 0;
-           __ballot_sync(kAllLanes, others != 0); others &= others - 1) {
-        const double weight = __shfl_sync(kAllLanes, weights[k], others ? __ffs(others) - 1 : lane);
-        if (others) sum += weight;
-      }
-      if (collects && slot >= 0) table[slot] += sum;
+      const auto [sum, collected] = sum_among_peers(slot, weights[k]);
+      if (collected && slot >= 0) table[slot] += sum;
       __syncwarp();
     }
   }

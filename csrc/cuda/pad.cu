@@ -20,33 +20,39 @@ __global__ void __launch_bounds__(kThreads)
   uint64_t row = first / inner.padded_size;
   int64_t column = first - row * inner.padded_size, start = p.source_of_row(1, row);
 
-  // A constant's words are read from the value, so that the loads need no branch.
-  const auto* const value = reinterpret_cast<const Word*>(p.value);
-  const Word* from = nullptr;
-  int64_t step = 0, left_in_run = 0;
-  Pack<Word, kWords> words;
+  const Word* from;  // null for zeros
+  int64_t step, left_in_run;
+  const auto start_run = [&] {
+    const Run run = inner.run_at(column);
+    const bool fills = start == kFill || run.source == kFill;
+    from = fills ? reinterpret_cast<const Word*>(p.value)
+                 : reinterpret_cast<const Word*>(p.plain) + start + run.source * inner.stride;
+    step = fills ? 0 : run.step * inner.stride;
+    left_in_run = min(run.length, inner.padded_size - column);
+    column += left_in_run;
+  };
+  using Words = Pack<Word, kWords>;
+  Words words{};
+  start_run();
+  if (left_in_run >= kWords && step == 1 && uintptr_t(from) % sizeof words == 0) {
+    words = *reinterpret_cast<const Words*>(from);
+  } else {
+#pragma unroll 1
+    for (int done = 0;; start_run()) {
+      const int end = min(done + left_in_run, int64_t{kWords});
 #pragma unroll
-  for (int i = 0; i < kWords; ++i) {
-    if (left_in_run == 0) {
-      if (column == inner.padded_size) {
-        column = 0, ++row;
-        start = first + i < uint64_t(total) ? p.source_of_row(1, row) : kFill;
+      for (int i = 0; i < kWords; ++i) {
+        if (from && i >= done && i < end) words.elements[i] = from[(i - done) * step];
       }
-      const Run run = inner.run_at(column);
-      const bool fills = start == kFill || run.source == kFill;
-      from = fills ? value
-                   : reinterpret_cast<const Word*>(p.plain) + start + run.source * inner.stride;
-      step = fills ? 0 : run.step * inner.stride;
-      left_in_run = min(run.length, inner.padded_size - column);
-      column += left_in_run;
+      done = end;
+      if (done == kWords || first + done == uint64_t(total)) break;
+      if (column == inner.padded_size) column = 0, start = p.source_of_row(1, ++row);
     }
-    words.elements[i] = from ? *from : Word{};
-    from += step, --left_in_run;
   }
 
   Word* const to = reinterpret_cast<Word*>(p.padded) + first;
   if (first + kWords <= uint64_t(total)) {
-    *reinterpret_cast<Pack<Word, kWords>*>(to) = words;
+    *reinterpret_cast<Words*>(to) = words;
     return;
   }
 #pragma unroll

@@ -92,6 +92,7 @@ BAD_CALLS = [
     (lambda: tx.nn.RotaryEmbedding(5), "RotaryEmbedding: .*even dim.*got 5"),
     (lambda: tx.nn.RotaryEmbedding(8)(ones(3, 6)), r"RotaryEmbedding: .*least 8.*\(3, 6\)"),
     (lambda: tx.nn.RotaryEmbedding(2)(ones(2, 3, 2), tensor([0] * 3)), r"offset .*got \(3,\)"),
+    (lambda: tx.nn.RotaryEmbedding(2)(ones(1, 2), 1.2), "RotaryEmbedding: offset .*integer"),
     (lambda: tx.pad(ones(3), (1,)), r"pad: needs two widths .*got \(1,\)"),
     (lambda: tx.pad(ones(3), (1, 1, 1, 1)), r"pad: needs two widths .*\(3,\)"),
     (lambda: tx.pad(ones(3), (-2, -2)), r"pad: widths \(-2, -2\) crop more than shape \(3,\)"),
@@ -131,6 +132,11 @@ def test_message(call, message, device):
 def test_values_are_checked_before_they_leave_the_host(call, message):
     with torch.device("meta"), pytest.raises(RuntimeError, match=message):
         call()
+
+
+def test_a_meta_tensor_among_real_ones_is_refused():
+    with pytest.raises(RuntimeError, match="cmul: needs all tensors on one device"):
+        tx.cmul(ones(4), ones(4, device="meta"))
 
 
 def spoiled(argument):

@@ -155,6 +155,7 @@ def test_64_bit_integers_meet_integer_edges_exactly(dtype, first, device):
         for steps in (range(10), (1, 2, 5, 8))
     )
     assert tx.histogram(x, edges).hist.tolist() == [1, 3, 4]
+    assert tx.histogram(x, edges, density=True).hist.tolist() == [1 / 8, 1 / 8, 1 / 6]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
@@ -224,3 +225,10 @@ def test_weighted_module_with_slices_survives_a_cast(device):
     module(x[5:], weight[5:])
     expected = tx.histogram(x, tensor([0, 0.1001, 1]), weight=weight.double(), dim=(0, 2)).hist
     assert_close(module.counts, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_module_counts_as_the_function_does(dtype, device):
+    x = torch.arange(7, 12, dtype=dtype, device=device) / 10
+    counts = tx.nn.Histogram(4, (0.7, 1.1)).to(device)(x)
+    assert counts.sum() == 5 and counts.equal(tx.histogram(x, 4, range=(0.7, 1.1)).hist)

@@ -4,7 +4,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchx_ops.ops.histogram import OUTSIDE, as_density, check_edges, histogram, tally
+from torchx_ops.ops.histogram import OUTSIDE, as_density, check_edges, float_type, histogram, tally
 
 
 class Histogram(nn.Module):
@@ -26,14 +26,15 @@ class Histogram(nn.Module):
         right: bool = False,
         weighted: bool = False,
         dim: int | Sequence[int] | None = None,
-        slices: Sequence[int] = (),
+        slices: int | Sequence[int] = (),
     ) -> None:
         super().__init__()
         if isinstance(bins, Tensor) == (range is not None):
             raise ValueError(
                 "Histogram: needs fixed edges: a tensor of them, or a count and a range"
             )
-        self.right, self.dim = right, dim
+        self.right, self.dim, self.even = right, dim, range is not None
+        slices = (slices,) if isinstance(slices, int) else slices
         device = bins.device if isinstance(bins, Tensor) else torch.get_default_device()
         if isinstance(bins, Tensor):
             edges = bins.detach().to("cpu", copy=True)
@@ -54,11 +55,13 @@ class Histogram(nn.Module):
                 "Histogram: takes a weight exactly when it was made with weighted=True"
             )
         weight = None if weight is None else weight.detach().double()
-        batch = tally(input, self.edges, None, weight, self.dim, self.right, True)[0]
+        # As in the function, so that float32 data clamped to the range stays inside it.
+        edges = self.edges.to(float_type(input.dtype)) if self.even else self.edges
+        batch = tally(input, edges, None, weight, self.dim, self.right, True)[0]
         if batch.shape != self.totals.shape:
             raise RuntimeError(
-                f"Histogram: was made with slices={tuple(self.totals.shape[:-1])}, but dim={self.dim} "
-                f"leaves {tuple(batch.shape[:-1])} of shape {tuple(input.shape)}"
+                f"Histogram: was made with slices={tuple(self.totals.shape[:-1])}, but "
+                f"dim={self.dim} leaves {tuple(batch.shape[:-1])} of shape {tuple(input.shape)}"
             )
         self.totals.add_(batch)
         return self.counts.clone()

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 
 from torch import Tensor, nn
 
@@ -13,7 +13,7 @@ class Pad(nn.Module):
     ) -> None:
         super().__init__()
         mode_code("Pad", mode, value)
-        if not isinstance(pad, Sequence) or len(pad) % 2:
+        if not isinstance(pad, Sized) or len(pad) % 2:
             raise ValueError(f"Pad: needs two widths for each padded axis, got {pad}")
         self.pad, self.mode, self.value = tuple(pad), mode, value
 

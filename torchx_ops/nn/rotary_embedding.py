@@ -22,16 +22,17 @@ class RotaryEmbedding(nn.Module):
             raise ValueError(
                 f"RotaryEmbedding: needs an even dim and a base above 0, got {dim} and {base}"
             )
-        self.dim, self.base, self.interleaved = dim, base, interleaved
+        self.dim, self.base, self.interleaved = int(dim), base, interleaved
 
     def forward(self, x: Tensor, offset: int | Tensor = 0) -> Tensor:
-        """x is (..., length, channels). Its first position is `offset`: one, or one for each of x[i]."""
+        """x is (..., length, channels). `offset` is the first position, of all or of each x[i]."""
         if x.dim() < 2 or x.shape[-1] < self.dim:
             raise RuntimeError(
-                f"RotaryEmbedding: x must be (..., length, at least {self.dim}), got {tuple(x.shape)}"
+                f"RotaryEmbedding: x must be (..., length, at least {self.dim}), "
+                f"got {tuple(x.shape)}"
             )
         length, kind = x.shape[-2], (self.dim, self.base, accumulator(x.dtype), x.device)
-        if isinstance(offset, Tensor):
+        if not isinstance(offset, int | torch.SymInt):
             cos, sin = _tables(
                 _first_positions(offset, x) + torch.arange(length, device=x.device), *kind
             )
@@ -47,7 +48,7 @@ class RotaryEmbedding(nn.Module):
 
 def _first_positions(offset: Tensor, x: Tensor) -> Tensor:
     """With an axis of 1 for each of x's but the first and the last."""
-    offset = on_device("RotaryEmbedding", "offset", offset, x.device)
+    offset = on_device("RotaryEmbedding", "offset", torch.as_tensor(offset), x.device)
     if offset.dim() == 0:
         return offset
     if x.dim() < 3 or offset.shape not in ((1,), x.shape[:1]):

@@ -1,6 +1,6 @@
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -73,16 +73,22 @@ def tally(
 
 def as_density(hist: Tensor, edges: Tensor) -> Tensor:
     """Scaled so that each histogram's integral is 1."""
-    dtype = hist.dtype if hist.is_floating_point() else _float_type(edges.dtype)
+    dtype = hist.dtype if hist.is_floating_point() else float_type(edges.dtype)
     wide = torch.float32 if hist.is_mps else torch.float64
-    widths = edges.diff() if edges.dtype == torch.int64 else edges.to(wide).diff()
+    exact = edges.dtype in (torch.int64, torch.uint64) and not hist.is_mps
+    # Differences wrap around, and so are right as unsigned numbers.
+    widths = (
+        edges.view(torch.int64).diff().view(torch.uint64).to(wide)
+        if exact
+        else edges.to(wide).diff()
+    )
     return (hist.to(wide) / widths / hist.sum(-1, keepdim=True, dtype=wide)).to(dtype)
 
 
 def _counted_axes_last(
     input: Tensor, weight: Tensor | None, dim: int | Sequence[int]
 ) -> tuple[Tensor, Tensor | None, int]:
-    dims, rank = tuple(dim) if isinstance(dim, Sequence) else (dim,), input.dim()
+    dims, rank = tuple(dim) if isinstance(dim, Iterable) else (dim,), input.dim()
     if not all(-rank <= d < rank for d in dims) or len({d % rank for d in dims}) < len(dims):
         raise ValueError(
             f"histogram: dim must name distinct axes of shape {tuple(input.shape)}, got {dim}"
@@ -113,7 +119,8 @@ def check_edges(edges: Tensor) -> None:
     OP(edges.new_empty(0), None, edges, 0, None, None, 1, False, False)
 
 
-def _float_type(dtype: torch.dtype) -> torch.dtype:
+def float_type(dtype: torch.dtype) -> torch.dtype:
+    """The type of even edges for such input, and of sums of such weights."""
     return accumulator(dtype) if dtype.is_floating_point else torch.float64
 
 
@@ -129,7 +136,7 @@ def _even_edges(
         low, high = low - 0.5, high + 0.5
     edges = low + torch.arange(bins + 1, dtype=torch.float64, device="cpu") * ((high - low) / bins)
     edges[-1] = high
-    return edges.clamp(max=high).to(_float_type(input.dtype)).to(input.device)
+    return edges.clamp(max=high).to(float_type(input.dtype)).to(input.device)
 
 
 def _slots(input: Tensor, edges: Tensor, axes: int, right: bool) -> Tensor:
@@ -158,7 +165,7 @@ def _composite(
 ) -> tuple[Tensor, Tensor]:
     used = _even_edges(input, bins, low, high, right) if edges is None else edges
     slots, bins = _slots(input, used, axes, right), len(used) - 1
-    amounts = torch.ones_like(slots) if weight is None else weight.to(_float_type(weight.dtype))
+    amounts = torch.ones_like(slots) if weight is None else weight.to(float_type(weight.dtype))
     hist = amounts.new_zeros(*slots.shape[:-1], bins + OUTSIDE).scatter_add(
         -1, slots, amounts.reshape(slots.shape)
     )
@@ -186,10 +193,10 @@ def _fake(
 ) -> tuple[Tensor, Tensor]:
     *_, axes, _, outside = options
     columns = (bins if edges is None else edges.shape[0] - 1) + OUTSIDE * outside
-    dtype = torch.int64 if weight is None else _float_type(weight.dtype)
+    dtype = torch.int64 if weight is None else float_type(weight.dtype)
     hist = input.new_empty((*input.shape[: input.dim() - axes], columns), dtype=dtype)
     return hist, input.new_empty(
-        bins + 1, dtype=_float_type(input.dtype)
+        bins + 1, dtype=float_type(input.dtype)
     ) if edges is None else edges.new_empty(0)
 
 

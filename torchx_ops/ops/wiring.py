@@ -1,6 +1,7 @@
 """Connects a compiled op to autograd, torch.func and the compiler, once for all ops."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -77,7 +78,9 @@ class Op:
         self._backward = backward or (lambda *call: composite_gradients(composite, *call))
         self._statistics = statistics
         self._eager, self._transformable = self._make_functions()
-        torch.library.register_fake(self.overload, fake, lib=_REGISTRY)
+        torch.library.register_fake(
+            self.overload, partial(self._fake_on_one_device, fake), lib=_REGISTRY
+        )
         _REGISTRY.impl(name, self._differentiable, "Autograd")
         _REGISTRY.impl(name, self._transformable.apply, "FuncTorchDynamicLayerFrontMode")
         if library.CUDA_PROBLEM:
@@ -92,6 +95,15 @@ class Op:
         if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
             return self.overload(*args)
         return self._differentiable(*args)
+
+    def _fake_on_one_device(self, fake: Callable[..., Any], *args: Any) -> Any:
+        """A meta tensor among real ones leads here too, and would give uninitialised memory."""
+        devices = {str(arg.device) for arg in args if isinstance(arg, Tensor)}
+        if len(devices) > 1:
+            raise RuntimeError(
+                f"{self.name}: needs all tensors on one device, got {sorted(devices)}"
+            )
+        return fake(*args)
 
     def _refuse_cuda(self, *args: Any) -> NoReturn:
         raise RuntimeError(f"{self.name}: got a CUDA tensor, but {library.CUDA_PROBLEM}")
