@@ -1,5 +1,6 @@
 import math
 from functools import partial
+from typing import Any
 
 from torch import randn
 
@@ -11,7 +12,7 @@ MODES = ("constant", "reflect", "replicate", "circular", "symmetric")
 
 
 def pad(
-    name: str, shape: Shape, widths: Shape, mode: str, small: bool = False, **options: float
+    name: str, shape: Shape, widths: Shape, mode: str, small: bool = False, **options: Any
 ) -> Case:
     function = partial(tx.pad, pad=widths, mode=mode, **options)
     terms = math.prod(1 + abs(width) for width in widths)

@@ -1,5 +1,6 @@
 import math
 from functools import partial
+from typing import Any
 
 import torch
 from torch import randn
@@ -23,7 +24,7 @@ def cmul(name: str, a: Shape, b: Shape, small: bool = False) -> Case:
     return Case(f"cmul-{name}", tx.cmul, lambda: [randn(a), randn(b)], _terms(a, b), small)
 
 
-def rope(name: str, x: Shape, table: Shape, small: bool = False, **options: bool) -> Case:
+def rope(name: str, x: Shape, table: Shape, small: bool = False, **options: Any) -> Case:
     function = partial(tx.rope, **options)
     return Case(
         f"rope-{name}", function, lambda: [randn(x), *randn(2, *table)], _terms(x, table), small
