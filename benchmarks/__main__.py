@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from benchmarks import attention, gpu, histogram, measure, models, pad, pairs, row_ops
+from benchmarks import attention, gpu, histogram, measure, models, pad, pairs, recurrent, row_ops
 from benchmarks.workload import CLONE, OURS, Workload
 from torchx_ops.ops.library import INSTRUCTION_SET
 
@@ -15,6 +15,7 @@ WORKLOADS = {
         **attention.WORKLOADS,
         **row_ops.WORKLOADS,
         **models.WORKLOADS,
+        **recurrent.WORKLOADS,
         **pairs.WORKLOADS,
         **pad.WORKLOADS,
         **histogram.WORKLOADS,

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torchx_ops as tx
-from benchmarks import attention, histogram, models, pad, pairs, row_ops
+from benchmarks import attention, histogram, models, pad, pairs, recurrent, row_ops
 from benchmarks.workload import OURS, TOKENS, Workload, forward_backward, imdb_lengths, in_bfloat16
 
 REFERENCE_SHAPE = (64, 8, 512, 128)
@@ -85,5 +85,11 @@ WORKLOADS = {
     },
     "histogram 128M values, spread out": partial(histogram.counts, 2**27, 1),
     "histogram 128M values, in one bin": partial(histogram.counts, 2**27, 1e-3),
+    "LSTM 64x512x128, IMDB lengths": partial(recurrent.ragged, "LSTM", (1, 2)),
+    "GRU 64x512x128, IMDB lengths": partial(recurrent.ragged, "GRU", (1, 2)),
+    "LSTM 64x512x128": partial(recurrent.dense, "LSTM", 64, 512, 128),
+    "LSTM 64x512x128, bfloat16": partial(in_bfloat16, recurrent.dense, "LSTM", 64, 512, 128),
+    "LSTM 16x1024x768, bfloat16": partial(in_bfloat16, recurrent.dense, "LSTM", 16, 1024, 768),
+    "LSTMCell 64x128": partial(recurrent.cell, "LSTMCell", 64, 128),
     "reference training step": reference_step,
 }

@@ -10,9 +10,6 @@
 namespace tx::binding {
 namespace {
 
-// Positions index dropout bits, and rows of a tile, with 32 bits.
-constexpr int64_t kMaxLength = std::numeric_limits<int32_t>::max();
-
 // Checks the operands that all four ops share, and fills the kernels' parameters from them.
 class Attention {
  public:
@@ -50,8 +47,8 @@ class Attention {
   Attention& padded(const OptionalTensor& mask, const OptionalTensor& query_lengths,
                     const OptionalTensor& key_lengths) {
     params_.batch = query_.size(0);
-    params_.queries = from_lengths("query_lengths", query_lengths, query_.size(2));
-    params_.keys = from_lengths("key_lengths", key_lengths, key_.size(2));
+    params_.queries = call_.padded("query_lengths", query_lengths, params_.batch, query_.size(2));
+    params_.keys = call_.padded("key_lengths", key_lengths, params_.batch, key_.size(2));
     if (mask) {
       call_.mask(*mask, {params_.batch, params_.heads, query_.size(2), key_.size(2)});
       params_.mask = broadcast_heads(*mask);
@@ -64,8 +61,10 @@ class Attention {
     call_.require(query_offsets.dim() == 1 && query_offsets.size(0) > 0,
                   "query_offsets must have shape (batch + 1,), got ", shape(query_offsets));
     params_.batch = query_offsets.size(0) - 1;
-    params_.queries = from_offsets("query_offsets", query_offsets, query_, max_query_length);
-    params_.keys = from_offsets("key_offsets", key_offsets, key_, max_key_length);
+    params_.queries = call_.packed("query_offsets", query_offsets, params_.batch, query_.size(0),
+                                   max_query_length);
+    params_.keys =
+        call_.packed("key_offsets", key_offsets, params_.batch, key_.size(0), max_key_length);
     return *this;
   }
 
@@ -149,32 +148,6 @@ class Attention {
   bool has_work() const {
     return params_.batch && params_.heads && params_.value_dim && params_.queries.max_length &&
            params_.keys.max_length;
-  }
-
-  Sequences from_lengths(const char* name, const OptionalTensor& lengths, int64_t width) {
-    call_.require(width <= kMaxLength, "takes at most ", kMaxLength, " positions, got ", width);
-    const int64_t* values = lengths ? call_.integers(name, *lengths, {params_.batch}) : nullptr;
-    const Sequences sequences{values, nullptr, params_.batch, width, width};
-    for (int64_t i = 0; values && call_.on_host() && i < params_.batch; ++i) {
-      call_.require(sequences.is_valid(i), name, " must be between 0 and ", width, ", got ",
-                    values[i], " at index ", i);
-    }
-    return sequences;
-  }
-
-  Sequences from_offsets(const char* name, const Tensor& offsets, const Tensor& operand,
-                         int64_t max_length) {
-    call_.require(max_length >= 0 && max_length <= kMaxLength,
-                  "a maximum length must be between 0 and ", kMaxLength, ", got ", max_length);
-    const int64_t* values = call_.integers(name, offsets, {params_.batch + 1});
-    const int64_t tokens = operand.size(0);
-    const Sequences sequences{nullptr, values, params_.batch, tokens, std::min(max_length, tokens)};
-    for (int64_t i = 0; call_.on_host() && i < params_.batch; ++i) {
-      call_.require(sequences.is_valid(i), name, " must rise from 0 to at most ", tokens,
-                    " in steps of at most ", max_length, ", got ", values[i], " then ",
-                    values[i + 1], " at index ", i);
-    }
-    return sequences;
   }
 
   Call call_;

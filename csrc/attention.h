@@ -5,6 +5,7 @@
 #include "common/device.h"
 #include "common/dropout_bits.h"
 #include "common/rows.h"
+#include "common/sequences.h"
 
 namespace tx {
 
@@ -22,35 +23,6 @@ struct Heads {
 
   TX_SHARED Row row(int64_t batch, int64_t head, int64_t position) const {
     return {data + offset(batch, head, position) * size_of(dtype), step, dtype};
-  }
-};
-
-// One sequence. Positions [start, start + length) are real, and the padding that follows them, up
-// to start + slots, is never read and is written as 0.
-struct Span {
-  int64_t start, length, slots;
-};
-
-struct Sequences {
-  const int64_t* lengths;  // (batch,) or null
-  const int64_t* offsets;  // (batch + 1,) or null
-  int64_t batch;
-  int64_t positions;   // size of the position axis
-  int64_t max_length;  // no sequence is longer
-
-  // Stays in bounds whatever lengths and offsets hold.
-  TX_SHARED Span operator[](int64_t index) const {
-    if (!offsets) return {0, lengths ? clamp(lengths[index], 0, positions) : positions, positions};
-    const int64_t start = clamp(offsets[index], 0, positions);
-    const int64_t stored = clamp(offsets[index + 1], start, positions) - start;
-    return {start, clamp(stored, 0, max_length), index + 1 == batch ? positions - start : stored};
-  }
-
-  TX_SHARED bool is_valid(int64_t index) const {
-    const Span span = (*this)[index];
-    if (!offsets) return !lengths || span.length == lengths[index];
-    return offsets[0] == 0 && span.start == offsets[index] &&
-           span.start + span.length == offsets[index + 1];
   }
 };
 

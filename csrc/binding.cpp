@@ -11,6 +11,9 @@ namespace {
 
 using torch::headeronly::ScalarType;
 
+// Positions index dropout bits, and rows of a tile, with 32 bits.
+constexpr int64_t kMaxLength = std::numeric_limits<int32_t>::max();
+
 // In the order of Dtype.
 constexpr ScalarType kScalarTypes[] = {ScalarType::Float, ScalarType::Double, ScalarType::BFloat16,
                                        ScalarType::Half,  ScalarType::Bool,   ScalarType::Char,
@@ -141,6 +144,32 @@ const int64_t* Call::integers(const char* name, const Tensor& tensor, Sizes size
   require(tensor.sizes().equals(sizes), name, " must have shape ", ShapeOf{sizes}, ", got ",
           shape(tensor));
   return reinterpret_cast<const int64_t*>(contiguous(tensor));
+}
+
+Sequences Call::padded(const char* name, const OptionalTensor& lengths, int64_t batch,
+                       int64_t width) {
+  require(width <= kMaxLength, "takes at most ", kMaxLength, " positions, got ", width);
+  const int64_t* values = lengths ? integers(name, *lengths, {batch}) : nullptr;
+  const Sequences sequences{values, nullptr, batch, width, width};
+  for (int64_t i = 0; values && on_host() && i < batch; ++i) {
+    require(sequences.is_valid(i), name, " must be between 0 and ", width, ", got ", values[i],
+            " at index ", i);
+  }
+  return sequences;
+}
+
+Sequences Call::packed(const char* name, const Tensor& offsets, int64_t batch, int64_t tokens,
+                       int64_t max_length) {
+  require(max_length >= 0 && max_length <= kMaxLength, "a maximum length must be between 0 and ",
+          kMaxLength, ", got ", max_length);
+  const int64_t* values = integers(name, offsets, {batch + 1});
+  const Sequences sequences{nullptr, values, batch, tokens, std::min(max_length, tokens)};
+  for (int64_t i = 0; on_host() && i < batch; ++i) {
+    require(sequences.is_valid(i), name, " must rise from 0 to at most ", tokens,
+            " in steps of at most ", max_length, ", got ", values[i], " then ", values[i + 1],
+            " at index ", i);
+  }
+  return sequences;
 }
 
 DropoutRule Call::dropout(const OptionalTensor& seed, double p) {

@@ -15,6 +15,7 @@
 #include "common/device.h"
 #include "common/dropout_bits.h"
 #include "common/rows.h"
+#include "common/sequences.h"
 
 namespace tx {
 
@@ -55,6 +56,9 @@ class Call {
   Dtype mask(const Tensor& mask, Sizes scores) const;
   void require_like(const char* name, const Tensor& tensor, Sizes sizes, Dtype dtype) const;
   const int64_t* integers(const char* name, const Tensor& tensor, Sizes sizes);
+  Sequences padded(const char* name, const OptionalTensor& lengths, int64_t batch, int64_t width);
+  Sequences packed(const char* name, const Tensor& offsets, int64_t batch, int64_t tokens,
+                   int64_t max_length);
   DropoutRule dropout(const OptionalTensor& seed, double p);
 
   void require_room_for_axis(int axes) const;

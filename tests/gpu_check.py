@@ -20,7 +20,9 @@ PYTEST = (
     "-m",
     "cuda and not slow",
 )
-SANITIZED = "test_accuracy and (tiny or cross or decode or head-dim or two-warps or wide or odd)"
+SANITIZED = (
+    "test_accuracy and (tiny or cross or decode or head-dim or two-warps or wide or odd or reset)"
+)
 
 
 def sanitizer(tool, selection):

@@ -48,6 +48,16 @@ def test_learns_and_predicts(classes, data, tmp_path, capsys):
     assert all(0.5 <= float(confidence) <= 1 for _, confidence in rows)
 
 
+def test_lstm_learns_and_predicts(data, tmp_path, capsys):
+    command = ["train", "classifier", str(data), "--out", str(tmp_path), "--model", "lstm"]
+    assert main([*command, "--heads", "2"]) == 1
+    assert "--heads does not apply to --model lstm" in capsys.readouterr().err
+    assert main([*command, "--width", "16", "--batch-size", "4", "--learning-rate", "0.02"]) == 0
+    assert float(capsys.readouterr().out.split("test accuracy: ")[1].strip("%\n")) > 95
+    predictions = TextClassifier.load(tmp_path).predict(["great superb", "awful dull", ""])
+    assert [label for label, _ in predictions[:2]] == ["pos", "neg"]
+
+
 def test_one_seed_gives_one_model(data, run, tmp_path):
     train(data, tmp_path)
     assert (tmp_path / "model.safetensors").read_bytes() == (run / "model.safetensors").read_bytes()

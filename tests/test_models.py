@@ -66,3 +66,14 @@ def test_hooked_projections_are_called_and_not_folded():
     model.blocks[0].attention.key.register_forward_hook(lambda *_: calls.append(1))
     assert_close(model(tokens, LENGTHS), expected)
     assert calls == [1]
+
+
+def test_lstm_classifier_reads_each_rows_last_real_step():
+    model = tx.models.LSTMClassifier(20, 3, width=8).eval()
+    tokens = torch.randint(20, (3, 9))
+    plain = torch.nn.LSTM(8, 8, 2, batch_first=True)
+    plain.load_state_dict(model.lstm.state_dict())
+    expected = model.head(plain(model.words(tokens))[0][range(3), LENGTHS - 1])
+    assert_close(
+        model(tokens.masked_fill(torch.arange(9) >= LENGTHS[:, None], -1), LENGTHS), expected
+    )

@@ -6,6 +6,7 @@ from torchx_ops.ops.cmul import cmul
 from torchx_ops.ops.dropout import dropout
 from torchx_ops.ops.dropout_add_layer_norm import dropout_add_layer_norm
 from torchx_ops.ops.histogram import histogram
+from torchx_ops.ops.lstm_cell import lstm_cell
 from torchx_ops.ops.masked_softmax import masked_softmax
 from torchx_ops.ops.pad import pad
 from torchx_ops.ops.rope import rope
@@ -19,6 +20,7 @@ __all__ = [
     "dropout",
     "dropout_add_layer_norm",
     "histogram",
+    "lstm_cell",
     "masked_softmax",
     "models",
     "nn",

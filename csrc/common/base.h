@@ -6,8 +6,12 @@
 
 #ifdef __CUDACC__
 #define TX_SHARED __host__ __device__ __forceinline__
+#define TX_INLINE_LAMBDA
+#define TX_UNROLL _Pragma("unroll")
 #else
 #define TX_SHARED inline __attribute__((always_inline))
+#define TX_INLINE_LAMBDA __attribute__((always_inline))
+#define TX_UNROLL _Pragma("GCC unroll 16")
 #endif
 
 namespace tx {

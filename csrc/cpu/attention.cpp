@@ -61,9 +61,9 @@ class Forward {
   }
 
   void pack(int64_t first) {
-    key_rows_.fill_panel(0, block_, p_.key, first);
+    fill_panel(key_rows_, 0, block_, p_.key, first);
     keys_.fill_panel(first, key_rows_, 0);
-    values_.fill_panel(first, block_, p_.value, first);
+    fill_panel(values_, first, block_, p_.value, first);
   }
 
   void run_packed(const KeyTile& tile) {
@@ -74,7 +74,8 @@ class Forward {
 
   void run_in_place(const KeyTile& tile) {
     const int64_t rows = block_.size(), head_dim = p_.head_dim, value_dim = p_.value_dim;
-    score_rows(queries_, rows, head_dim, tile.size, scores_, reader(p_.key, head_dim, tile));
+    dot_rows(rows, tile.size, head_dim, queries_.left(0), scores_.assigned(0, 0),
+             reader(p_.key, head_dim, tile));
     for (int64_t row = 0; row < rows; ++row) to_weights(row, tile);
     const auto value_at = reader(p_.value, value_dim, tile);
     for (int64_t first = 0; first < tile.size; first += kLanes<T>) {

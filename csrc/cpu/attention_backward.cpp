@@ -100,9 +100,9 @@ class Backward {
   }
 
   void pack(int64_t first) {
-    key_rows_.fill_panel(first, block_, p_.key, first);
+    fill_panel(key_rows_, first, block_, p_.key, first);
     if (!scores_in_place_) keys_.fill_panel(first, key_rows_, first);
-    value_rows_.fill_panel(0, block_, p_.value, first);
+    fill_panel(value_rows_, 0, block_, p_.value, first);
     values_.fill_panel(first, value_rows_, 0);
   }
 
@@ -110,8 +110,8 @@ class Backward {
     const int64_t rows = block_.size();
     // Forward's statistics fit only scores that were summed in forward's order.
     if (scores_in_place_) {
-      score_rows(queries_, rows, p_.head_dim, tile.size, weights_,
-                 [&](int64_t key) { return key_rows_[tile.begin + key]; });
+      dot_rows(rows, tile.size, p_.head_dim, queries_.left(0), weights_.assigned(0, 0),
+               [&](int64_t key) { return key_rows_[tile.begin + key]; });
     } else {
       multiply_by_columns(block_, tile, queries_, keys_, weights_);
     }

@@ -28,10 +28,16 @@ struct ExpConstants<double> {
   }();
 };
 
-// exp(x) for x <= 0, as 2^n exp(r). NaN stays NaN. At kLowest the exponent field of 2^n is 0, so
-// -infinity gives exactly 0.
+// exp(x) = power * (1 + r * series), where power is 2^n.
 template <class V>
-TX_INLINE V exp_nonpositive(V x) {
+struct ExpParts {
+  V power, r, series;
+};
+
+// For x <= 0. NaN stays NaN. At kLowest the exponent field of 2^n is 0, so -infinity gives exactly
+// 0.
+template <class V>
+TX_INLINE ExpParts<V> exp_parts(V x) {
   using T = Scalar<V>;
   using Constants = ExpConstants<T>;
   using Bits = Vec<std::make_unsigned_t<IntFor<T>>>;
@@ -45,9 +51,22 @@ TX_INLINE V exp_nonpositive(V x) {
   const V r = x - n * Constants::kLn2High - n * Constants::kLn2Low;
   V series = splat(Constants::kSeries.back());
 #pragma GCC unroll 16
-  for (int i = Constants::kSeries.size() - 2; i >= 0; --i)
+  for (int i = Constants::kSeries.size() - 2; i >= 1; --i)
     series = series * r + Constants::kSeries[i];
-  return series * (V)((Bits)shifted << kMantissa);
+  return {(V)((Bits)shifted << kMantissa), r, series};
+}
+
+template <class V>
+TX_INLINE V exp_nonpositive(V x) {
+  const auto [power, r, series] = exp_parts(x);
+  return (series * r + 1) * power;
+}
+
+// exp(x) - 1, which keeps its relative accuracy near 0.
+template <class V>
+TX_INLINE V expm1_nonpositive(V x) {
+  const auto [power, r, series] = exp_parts(x);
+  return series * r * power + (power - 1);
 }
 
 }  // namespace tx::cpu

@@ -19,7 +19,7 @@ class Moves {
 
   Moves(const PadTile& tile, Word value) : tile_(tile), value_(value) {}
 
-  void plan(Span piece) {
+  void plan(Range piece) {
     for (Group& group : groups_) group.runs.clear();
     tile_.for_each_run(tile_.all(kPlain), piece, [&](TileRun run) {
       const Group kind{mover(run), run.plain == kFill, run.length};
@@ -151,8 +151,8 @@ void pad_words(const PadParams& p) {
       const Run run = next.run_at(position);
       count = std::min({batch, run.length, next.padded_size - position, end - task});
       if (outer == kFill || run.source == kFill) {
-        const Span span = tile.elements(tile.piece(piece, kPadded), kPadded);
-        std::fill(to + span.begin, to + (count - 1) * size + span.end, value);
+        const Range range = tile.elements(tile.piece(piece, kPadded), kPadded);
+        std::fill(to + range.begin, to + (count - 1) * size + range.end, value);
       } else {
         if (std::exchange(planned, piece) != piece) moves.plan(tile.piece(piece, kPadded));
         const Word* const from =

@@ -41,20 +41,20 @@ void add_copies(const PadParams& p, const PadTile& tile, int64_t begin, int64_t 
   alignas(64) T buffer[PadTile::kMaxElements];
   for (int64_t task = begin; task < end; ++task) {
     const int64_t row = task / pieces;
-    const Span piece = tile.piece(task % pieces, kPlain), span = tile.elements(piece, kPlain);
-    const Row result = Row{p.plain, 1, p.dtype}.from(row * size + span.begin);
+    const Range piece = tile.piece(task % pieces, kPlain), range = tile.elements(piece, kPlain);
+    const Row result = Row{p.plain, 1, p.dtype}.from(row * size + range.begin);
     T* const sums = destination(result, buffer);
-    std::fill_n(sums, span.end - span.begin, T{0});
+    std::fill_n(sums, range.end - range.begin, T{0});
     p.for_each_copy_of_row(tile.axes(), row, [&](int64_t offset) {
       const Row copy = Row{p.padded, 1, p.dtype}.from(offset);
       for (const TileRun& run : runs) add_run(run, copy, sums);
       if (tile.small()) return;
       tile.for_each_run(piece, tile.all(kPadded), [&](TileRun run) {
-        run.plain -= span.begin;
+        run.plain -= range.begin;
         add_run(run, copy, sums);
       });
     });
-    write(result, span.end - span.begin, sums);
+    write(result, range.end - range.begin, sums);
   }
 }
 

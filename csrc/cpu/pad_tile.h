@@ -14,7 +14,7 @@ struct TileRun {
   int64_t plain_step, padded_step;
 };
 
-struct Span {
+struct Range {
   int64_t begin, end;
 };
 
@@ -48,10 +48,10 @@ class PadTile {
   int64_t pieces(PadSide size) const {
     return std::max<int64_t>(ceil_div(along().*size, piece_size()), 1);
   }
-  Span piece(int64_t index, PadSide size) const {
+  Range piece(int64_t index, PadSide size) const {
     return {index * piece_size(), std::min((index + 1) * piece_size(), along().*size)};
   }
-  Span all(PadSide size) const { return {0, along().*size}; }
+  Range all(PadSide size) const { return {0, along().*size}; }
 
   // In a contiguous tensor, the elements of a whole tile, and where a piece lies in it.
   int64_t elements(PadSide size) const {
@@ -59,13 +59,13 @@ class PadTile {
     for (int i = 0; i < axes_; ++i) product *= p_.axes[i].*size;
     return product;
   }
-  Span elements(Span piece, PadSide size) const {
-    return small_ ? Span{0, elements(size)} : Span{piece.begin * block_, piece.end * block_};
+  Range elements(Range piece, PadSide size) const {
+    return small_ ? Range{0, elements(size)} : Range{piece.begin * block_, piece.end * block_};
   }
 
   // Calls emit(run) on what goes from these plain positions to these padded ones.
   template <class Emit>
-  void for_each_run(Span plain, Span padded, Emit emit) const {
+  void for_each_run(Range plain, Range padded, Emit emit) const {
     visit(axes_ - 1, 0, 0, plain, padded, emit);
   }
 
@@ -74,7 +74,7 @@ class PadTile {
   int64_t piece_size() const { return kMaxElements / block_; }
 
   template <class Emit>
-  void visit(int index, int64_t from, int64_t to, Span plain, Span padded, Emit& emit) const {
+  void visit(int index, int64_t from, int64_t to, Range plain, Range padded, Emit& emit) const {
     const PadAxis& axis = p_.axes[index];
     if (index > first_) {
       for (int64_t i = 0; i < axis.padded_size; ++i, to += axis.padded_stride) {
@@ -97,18 +97,18 @@ class PadTile {
   }
 
   // The part of a run whose sources lie in the span.
-  static Span within(Run run, Span sources) {
+  static Range within(Run run, Range sources) {
     if (run.step == 0) {
       return {0, run.source >= sources.begin && run.source < sources.end ? run.length : 0};
     }
-    const Span part = run.step > 0
-                          ? Span{sources.begin - run.source, sources.end - run.source}
-                          : Span{run.source - sources.end + 1, run.source - sources.begin + 1};
+    const Range part = run.step > 0
+                           ? Range{sources.begin - run.source, sources.end - run.source}
+                           : Range{run.source - sources.end + 1, run.source - sources.begin + 1};
     return {std::max<int64_t>(part.begin, 0), std::min(part.end, run.length)};
   }
 
   template <class Emit>
-  void emit_part(Run run, Span part, int64_t from, int64_t to, Emit& emit) const {
+  void emit_part(Run run, Range part, int64_t from, int64_t to, Emit& emit) const {
     if (part.begin >= part.end) return;
     const int64_t step = run.step * along().stride, padded_step = along().padded_stride;
     const int64_t length = part.end - part.begin;

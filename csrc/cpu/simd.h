@@ -13,7 +13,6 @@
 #include <immintrin.h>
 #endif
 
-#define TX_INLINE_LAMBDA __attribute__((always_inline))
 #define TX_INLINE inline TX_INLINE_LAMBDA
 
 namespace tx::cpu {

@@ -22,6 +22,12 @@ struct Keep {  // an element of a bool mask
 template <class E>
 using Accumulator = std::conditional_t<std::is_same_v<E, double>, double, float>;
 
+template <class E>
+constexpr Dtype kDtypeOf = std::is_same_v<E, BFloat16>  ? Dtype::BFloat16
+                           : std::is_same_v<E, Float16> ? Dtype::Float16
+                           : sizeof(E) == 4             ? Dtype::Float32
+                                                        : Dtype::Float64;
+
 // Neighbouring elements that move in one access.
 template <class E, int Size>
 struct alignas(sizeof(E) * Size < 16 ? sizeof(E) * Size : 16) Pack {

@@ -31,6 +31,10 @@ def norm(residual=(2, 4), weight=(4,), **options):
     return tx.dropout_add_layer_norm(ones(2, 4), ones(residual), ones(weight), None, **options)
 
 
+def lstm(**options):
+    return tx.nn.LSTM(3, 4)(ones(5, 2, 3), **options)
+
+
 BAD_VALUES = [
     (
         lambda: attend(key_lengths=tensor([1, 5])),
@@ -102,6 +106,20 @@ BAD_CALLS = [
     (lambda: tx.pad(ones(3), (1, 1), "wrap"), "pad: mode must be one of constant.*got 'wrap'"),
     (lambda: tx.pad(ones(3), (1, 1), "reflect", 2), "pad: only constant padding takes a value"),
     (lambda: tx.pad(ones([1] * 17), (1, 0) * 17), "pad: takes at most 16 axes"),
+    (lambda: lstm(hx=(ones(1, 2, 4), ones(1, 3, 4))), r"LSTM: hx .*\(1, 2, 4\).*got .*\(1, 3, 4\)"),
+    (lambda: lstm(hx=ones(1, 2, 4)), r"LSTM: hx must be \(h, c\).*got one tensor"),
+    (lambda: lstm(lengths=tensor([6, 1])), "LSTM: lengths must be between 0 and 5, got 6"),
+    (lambda: lstm(lengths=tensor([1, -1])), "LSTM: lengths must be between 0 and 5, got -1"),
+    (lambda: lstm(lengths=tensor([1])), r"LSTM: lengths must have shape \(2,\), got \(1,\)"),
+    (lambda: tx.nn.GRU(3, 4)(ones(5, 2)), r"GRU: input must .*size 3, got \(5, 2\)"),
+    (lambda: tx.nn.GRU(3, 4)(ones(5, 3), ones(1, 1, 4)), r"GRU: hx .*\(1, 4\), got"),
+    (lambda: tx.nn.GRU(3, 4)(ones(5, 3).double()), "must be float64, got float32"),
+    (lambda: tx.nn.RNN(3, 4, 1, "gelu"), "RNN: nonlinearity .*got 'gelu'"),
+    (lambda: tx.nn.LSTMCell(3, 4)(ones(1, 2, 3)), r"LSTMCell: input must be \(batch, 3\)"),
+    (
+        lambda: tx.lstm_cell(ones(3), None, ones(8, 3), ones(8, 2), peephole=ones(2)),
+        r"peephole .*\(3, 2\)",
+    ),
     (lambda: tx.nn.Pad(2), "Pad: needs two widths"),
     (lambda: tx.histogram(ones(4), 0), "histogram: needs from 1 to .* bins, got 0"),
     (lambda: tx.histogram(ones(4), 10**12), "histogram: needs from 1 to .* bins, got 10+"),

@@ -16,6 +16,7 @@ from tests.nn.compare import results
 from torchx_ops.check.accuracy import as_tuple, leaves, outputs_and_gradients
 from torchx_ops.check.cases import SMALL_CASES
 from torchx_ops.ops import library
+from torchx_ops.ops import recurrent as scan
 
 small_cases = pytest.mark.parametrize("case", SMALL_CASES, ids=lambda case: case.name)
 
@@ -86,6 +87,14 @@ def test_bad_offsets_and_lengths_stay_in_bounds_and_are_reported(values, dtype):
         torch.ops.torchx_ops.varlen_attention_backward(
             x, x, stats, x, x, x, offsets, offsets, 70, 70, *options
         )
+
+
+@pytest.mark.emulated
+@pytest.mark.parametrize("values", [[-1, 3, 9], [0, 2**40, 9], [0, 9, 4], [0, 4, 8], [0, 1, 9]])
+def test_bad_offsets_of_a_scan_stay_in_bounds_and_are_reported(values):
+    weights, sequences = scan.Weights(randn(12, 3), randn(12, 4)), scan.Sequences(5, tensor(values))
+    with emulated_gpu(1), pytest.raises(RuntimeError, match=r"recurrent: .*device-side assert"):
+        scan.recurrent(scan.GRU, randn(9, 3), randn(2, 4), None, weights, sequences)
 
 
 def test_old_gpu_is_named_in_one_warning():
@@ -191,8 +200,9 @@ def test_encoder_equals_torch(lengths_on_host, norm_first, gpu):
 
 @needs_gpu
 @pytest.mark.parametrize("lengths_device", ["cpu", "cuda"])
-def test_data_parallel(lengths_device):
-    model = tx.models.TransformerClassifier(50, width=16, heads=2, head_dim=8).cuda().eval()
+@pytest.mark.parametrize("kind", [tx.models.TransformerClassifier, tx.models.LSTMClassifier])
+def test_data_parallel(lengths_device, kind):
+    model = kind(50, width=16).cuda().eval()
     parallel = torch.nn.DataParallel(model, [0, min(1, torch.cuda.device_count() - 1)])
     tokens = torch.randint(50, (5, 30), device="cuda")
     lengths = tensor([30, 0, 7, 2, 19], device=lengths_device)

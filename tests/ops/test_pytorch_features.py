@@ -72,6 +72,8 @@ def test_autocast(case, device, deterministic):
         assert as_tuple(case(*case.inputs(torch.float64, device)))[0].dtype == torch.float64
     if "attention" in case.name:
         inputs[:3] = [x.bfloat16() for x in inputs[:3]]
+    if case.name.startswith(("recurrent", "lstm_cell")):
+        inputs = [x.bfloat16() if x.is_floating_point() else x for x in inputs]
     expected = outputs_and_gradients(case, inputs)
     assert actual[0].dtype == expected[0].dtype
     assert_close(actual, expected, rtol=0, atol=0, check_dtype=False)

@@ -57,7 +57,8 @@ def outputs_and_gradients(
     inputs = leaves(inputs)
     outputs = as_tuple(function(*inputs))
     wanted = [x for x in inputs if x.requires_grad]
-    grads = torch.autograd.grad(outputs, wanted, [layout(upstream(out)) for out in outputs])
+    upstreams = [layout(upstream(out)) for out in outputs]
+    grads = torch.autograd.grad(outputs, wanted, upstreams, materialize_grads=True)
     return [x.detach() for x in (*outputs, *grads)]
 
 

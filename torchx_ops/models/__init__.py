@@ -1,5 +1,6 @@
 """Ready-made models on the fused kernels."""
 
+from torchx_ops.models.lstm_classifier import LSTMClassifier
 from torchx_ops.models.transformer_classifier import TransformerClassifier
 
-__all__ = ["TransformerClassifier"]
+__all__ = ["LSTMClassifier", "TransformerClassifier"]

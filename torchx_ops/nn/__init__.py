@@ -1,16 +1,23 @@
 """Drop-in modules: torch's arguments, `state_dict` and results, on the fused kernels."""
 
 from torchx_ops.nn.attention import MultiheadAttention
+from torchx_ops.nn.cells import GRUCell, LSTMCell
 from torchx_ops.nn.cmul import CMul
 from torchx_ops.nn.histogram import Histogram
 from torchx_ops.nn.masked_softmax import MaskedSoftmax
 from torchx_ops.nn.pad import Pad
+from torchx_ops.nn.recurrent import GRU, LSTM, RNN
 from torchx_ops.nn.rotary_embedding import RotaryEmbedding
 from torchx_ops.nn.transformer import TransformerEncoder, TransformerEncoderLayer
 
 __all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
     "CMul",
+    "GRUCell",
     "Histogram",
+    "LSTMCell",
     "MaskedSoftmax",
     "MultiheadAttention",
     "Pad",

@@ -21,12 +21,15 @@ class Padded:
         self.lengths, self.batch, self.width = lengths, lengths.shape[0], width
         self.real = real_positions(lengths, width)
 
-    def pack(self, padded: Tensor) -> Tensor:
-        return padded.where(self.real[(..., *[None] * (padded.dim() - 2))], 0)
+    def pack(self, padded: Tensor, batch_axis: int = 0) -> Tensor:
+        """From (batch, width, ...), or with a `batch_axis` of 1, from (width, batch, ...)."""
+        return padded.movedim(batch_axis, 0).where(
+            self.real[(..., *[None] * (padded.dim() - 2))], 0
+        )
 
-    def unpack(self, tokens: Tensor) -> Tensor:
-        """(batch, width, ...), with 0 at the padding."""
-        return self.pack(tokens)
+    def unpack(self, tokens: Tensor, batch_axis: int = 0) -> Tensor:
+        """The reverse, with 0 at the padding."""
+        return self.pack(tokens).movedim(0, batch_axis).contiguous()
 
     def sum(self, tokens: Tensor) -> Tensor:
         """(batch, ...): the sum over each row's real tokens."""
@@ -47,17 +50,22 @@ class Packed:
         self.real, (self.batch, self.width) = real, real.shape
         rows, columns = real.nonzero().unbind(1)
         offsets = torch.nn.functional.pad(real.sum(1).cumsum(0), (1, 0))
-        self.rows, self.index, self.offsets = (
-            x.to(device, non_blocking=real.is_cpu)
-            for x in (rows, rows * self.width + columns, offsets)
+        self.rows, self.columns, self.offsets = (
+            x.to(device, non_blocking=real.is_cpu) for x in (rows, columns, offsets)
         )
 
-    def pack(self, padded: Tensor) -> Tensor:
-        return padded.flatten(0, 1).index_select(0, self.index)
+    def pack(self, padded: Tensor, batch_axis: int = 0) -> Tensor:
+        return padded.flatten(0, 1).index_select(0, self._index(batch_axis))
 
-    def unpack(self, tokens: Tensor) -> Tensor:
+    def unpack(self, tokens: Tensor, batch_axis: int = 0) -> Tensor:
         padded = tokens.new_zeros(self.batch * self.width, *tokens.shape[1:])
-        return padded.index_copy_(0, self.index, tokens).unflatten(0, (self.batch, self.width))
+        shape = (self.width, self.batch) if batch_axis else (self.batch, self.width)
+        return padded.index_copy_(0, self._index(batch_axis), tokens).unflatten(0, shape)
+
+    def _index(self, batch_axis: int) -> Tensor:
+        if batch_axis:
+            return self.rows.add(self.columns, alpha=self.batch)
+        return self.columns.add(self.rows, alpha=self.width)
 
     def sum(self, tokens: Tensor) -> Tensor:
         return tokens.new_zeros(self.batch, *tokens.shape[1:]).index_add_(0, self.rows, tokens)

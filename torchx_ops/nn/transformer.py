@@ -201,8 +201,7 @@ def _on_real_tokens(
         raise RuntimeError(f"{name}: lengths need a batched src of 3 axes, got {tuple(src.shape)}")
     axis = 0 if layer.self_attn.batch_first else 1
     layout = layout_for(name, lengths, src.movedim(axis, 0))
-    tokens = run(layout.pack(src.movedim(axis, 0)), layout)
-    return layout.unpack(tokens).movedim(0, axis).contiguous()
+    return layout.unpack(run(layout.pack(src, axis), layout), axis)
 
 
 def _run_padded(
@@ -222,8 +221,7 @@ def _run_padded(
     real = layout.real.to(x.device)
     padding = (x.new_zeros(()) if padding is None else padding).where(real, -torch.inf)
     axis = 0 if layer.self_attn.batch_first else 1
-    output = run(layout.unpack(x).movedim(0, axis), src_key_padding_mask=padding)
-    return layout.pack(output.movedim(axis, 0))
+    return layout.pack(run(layout.unpack(x, axis), src_key_padding_mask=padding), axis)
 
 
 def _drop(module: nn.Dropout, x: Tensor) -> Tensor:

@@ -34,10 +34,18 @@ def in_forward_mode() -> bool:
     return forward_ad._current_level >= 0
 
 
+def _unwrapped(arg: Any) -> Any:
+    while isinstance(arg, Tensor) and torch._C._functorch.is_dead_tensor_wrapper(arg):
+        arg = torch._C._functorch.get_unwrapped(arg)
+    return arg
+
+
 def composite_gradients(
     composite: Callable[..., Any], grads: Gradients, args: Sequence[Any], needed: Sequence[bool]
 ) -> Gradients:
     """Differentiates `composite(*args)`, giving a gradient for each needed argument."""
+    # A saved tensor may outlive the torch.func level that wrapped it, whose number vjp then reuses.
+    args = [_unwrapped(arg) for arg in args]
     wanted = [index for index, need in enumerate(needed) if need]
 
     def of_wanted(*tensors: Tensor) -> tuple[Tensor, ...]:
@@ -88,7 +96,7 @@ class Op:
         OPS.append(self)
 
     def __call__(self, *args: Any) -> Any:
-        first = args[0]
+        first = args[0] if args[0] is not None else next(x for x in args if x is not None)
         if not (first.is_cpu or _has_kernels(first)) or in_forward_mode():
             with torch.autocast(first.device.type, enabled=False):
                 return self.composite(*args)

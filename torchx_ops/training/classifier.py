@@ -12,10 +12,11 @@ import torch
 
 from torchx_ops.data import TokenDataset, Vocabulary, basic_english
 from torchx_ops.errors import InputError
-from torchx_ops.models import TransformerClassifier
+from torchx_ops.models import LSTMClassifier, TransformerClassifier
 from torchx_ops.training.loop import probabilities
 
 FORMAT_VERSION = 1
+MODELS: dict[str, Any] = {"transformer": TransformerClassifier, "lstm": LSTMClassifier}
 _WEIGHTS, _DESCRIPTION = "model.safetensors", "run.json"
 
 
@@ -25,17 +26,21 @@ def tokenize(text: str) -> list[str]:
 
 
 class TextClassifier:
-    """`options` are TransformerClassifier's arguments after the vocabulary size."""
+    """`options` are the model's arguments after the vocabulary size, and always `max_length`."""
 
     def __init__(
-        self, vocabulary: Vocabulary, labels: Sequence[str], options: dict[str, Any]
+        self, vocabulary: Vocabulary, labels: Sequence[str], kind: str, options: dict[str, Any]
     ) -> None:
         self.vocabulary, self.labels, self.options = vocabulary, list(labels), options
-        self.model = TransformerClassifier(len(vocabulary), **options)
+        self.kind, self.max_length = kind, options["max_length"]
+        arguments = {
+            name: x for name, x in options.items() if kind != "lstm" or name != "max_length"
+        }
+        self.model = MODELS[kind](len(vocabulary), **arguments)
 
     def encode(self, texts: Sequence[str], labels: Sequence[int]) -> TokenDataset:
-        """Keeps as much of the start of each text as the model has positions for."""
-        limit = self.model.positions.num_embeddings
+        """Keeps the first `max_length` tokens of each text."""
+        limit = self.max_length
         return TokenDataset((self.vocabulary(tokenize(text)[:limit]) for text in texts), labels)
 
     def predict(self, texts: Sequence[str]) -> list[tuple[str, float]]:
@@ -53,7 +58,7 @@ class TextClassifier:
         weights = safetensors.torch.save(self.model.state_dict())
         description = {
             "format_version": FORMAT_VERSION,
-            "model": "transformer",
+            "model": self.kind,
             "options": self.options,
             "labels": self.labels,
             "tokenizer": "basic_english",
@@ -79,7 +84,9 @@ class TextClassifier:
                 raise InputError(f"{folder / _WEIGHTS}: damaged, or from another run")
             vocabulary = Vocabulary(description["vocabulary"])
             with torch.device("meta"):
-                classifier = cls(vocabulary, description["labels"], description["options"])
+                classifier = cls(
+                    vocabulary, description["labels"], description["model"], description["options"]
+                )
             classifier.model.load_state_dict(safetensors.torch.load(weights), assign=True)
             if len(classifier.labels) != max(classifier.model.head.out_features, 2):
                 raise ValueError("the labels do not fit the model")

@@ -25,17 +25,27 @@ def make_optimizer(model: nn.Module, learning_rate: float = 1e-3) -> torch.optim
     return torch.optim.Adam(model.parameters(), learning_rate, fused=True)
 
 
-def train_step(model: nn.Module, optimizer: torch.optim.Optimizer, batch: Batch) -> Tensor:
+def train_step(
+    model: nn.Module, optimizer: torch.optim.Optimizer, batch: Batch, clip: float | None = None
+) -> Tensor:
     tokens, lengths, labels = batch
     optimizer.zero_grad()
     loss = classification_loss(model(tokens, lengths), labels)
     loss.backward()
+    if clip:
+        nn.utils.clip_grad_norm_(model.parameters(), clip)
     optimizer.step()
     return loss.detach()
 
 
 def train(
-    model: nn.Module, dataset: TokenDataset, *, epochs: int, batch_size: int, learning_rate: float
+    model: nn.Module,
+    dataset: TokenDataset,
+    *,
+    epochs: int,
+    batch_size: int,
+    learning_rate: float,
+    clip: float | None,
 ) -> None:
     """Adam with a short warm-up and a linear decay, shuffled by torch's generator."""
     batches = DataLoader(dataset, batch_size, shuffle=True, collate_fn=pad_batch)
@@ -49,7 +59,7 @@ def train(
     for epoch in range(epochs):
         with _progress(batches, f"epoch {epoch + 1}/{epochs}") as bar:
             for batch in bar:
-                loss = train_step(model, optimizer, batch)
+                loss = train_step(model, optimizer, batch, clip)
                 if not loss.isfinite():
                     raise FloatingPointError(f"the loss became {loss:.3f}; lower the learning rate")
                 schedule.step()

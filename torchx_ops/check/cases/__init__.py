@@ -1,6 +1,13 @@
 """The calls that are held to what every op owes. A new op adds its rows here."""
 
-from torchx_ops.check.cases import attention, histogram, pad, pairs, rows
+from torchx_ops.check.cases import attention, histogram, pad, pairs, recurrent, rows
 
-CASES = [*attention.CASES, *rows.CASES, *pairs.CASES, *pad.CASES, *histogram.CASES]
+CASES = [
+    *attention.CASES,
+    *rows.CASES,
+    *pairs.CASES,
+    *pad.CASES,
+    *histogram.CASES,
+    *recurrent.CASES,
+]
 SMALL_CASES = [case for case in CASES if case.small]

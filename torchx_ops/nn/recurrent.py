@@ -1,0 +1,223 @@
+"""LSTM, GRU and RNN. They extend RNNBase, since the compiler refuses any subclass of torch's three."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from torchx_ops.nn.cells import new_peephole
+from torchx_ops.nn.layout import Layout, Packed, layout_for
+from torchx_ops.ops import recurrent as scan
+from torchx_ops.ops.dropout import dropout
+from torchx_ops.ops.lstm_cell import checked_states
+
+States = Sequence[Tensor]
+_CELLS = {"LSTM": scan.LSTM, "GRU": scan.GRU, "RNN_TANH": scan.RNN_TANH, "RNN_RELU": scan.RNN_RELU}
+_WEIGHT_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr", "weight_peephole")
+_SUFFIXES = ("", "_reverse")
+
+
+class _Recurrent(nn.RNNBase):
+    peephole = False
+    reset_before = False
+
+    def forward(
+        self, input: Tensor | PackedSequence, hx: Any = None, *, lengths: Tensor | None = None
+    ) -> tuple[Any, Any]:
+        """Positions past `lengths` are never read, and come out as 0. Final states are each row's own."""
+        is_lstm = self.mode == "LSTM"
+        states = hx if is_lstm or hx is None else [hx]
+        output: Tensor | PackedSequence
+        if isinstance(input, PackedSequence):
+            if lengths is not None:
+                raise ValueError(f"{type(self).__name__}: a PackedSequence has its lengths already")
+            output, states = self._run_packed_sequence(input, states)
+        else:
+            output, states = self._run_padded(input, states, lengths)
+        return output, tuple(states) if is_lstm else states[0]
+
+    def encode_tokens(
+        self, tokens: Tensor, layout: Layout, states: States | None = None
+    ) -> tuple[Tensor, States]:
+        """The output tokens and the final states, for input that a layout has packed."""
+        states = self._states(states, (layout.batch,), tokens)
+        if isinstance(layout, Packed):
+            return self._run(tokens, states, scan.Sequences(layout.width, offsets=layout.offsets))
+        sequences = scan.Sequences(layout.width, lengths=layout.lengths)
+        output, states = self._run(tokens.flatten(0, 1), states, sequences)
+        return output.unflatten(0, tokens.shape[:2]), states
+
+    def flatten_parameters(self) -> None:
+        """The kernels take weights wherever they lie."""
+
+    def extra_repr(self) -> str:
+        return (
+            super().extra_repr()
+            + ", peephole=True" * self.peephole
+            + ", reset_before=True" * self.reset_before
+        )
+
+    def _run_padded(
+        self, x: Tensor, states: States | None, lengths: Tensor | None
+    ) -> tuple[Tensor, States]:
+        self._check_input(x, (3,) if lengths is not None else (2, 3))
+        if x.dim() == 2:
+            states = [state[:, None] for state in self._states(states, (), x)]
+            output, states = self._run(x, states, scan.Sequences(x.shape[0]))
+            return output, [state[:, 0] for state in states]
+        axis = 0 if self.batch_first else 1
+        if lengths is not None:
+            layout = layout_for(type(self).__name__, lengths, x.movedim(axis, 0))
+            output, states = self.encode_tokens(layout.pack(x, axis), layout, states)
+            return layout.unpack(output, axis), states
+        sequences = scan.Sequences(x.shape[1 - axis], time_major=not self.batch_first)
+        output, states = self._run(
+            x.flatten(0, 1), self._states(states, (x.shape[axis],), x), sequences
+        )
+        return output.unflatten(0, x.shape[:2]), states
+
+    def _run_packed_sequence(
+        self, packed: PackedSequence, states: States | None
+    ) -> tuple[PackedSequence, States]:
+        x, sizes, order, inverse_order = packed
+        self._check_input(x, (2,))
+        batch = int(sizes[0]) if order is None else order.shape[0]
+        layout = Packed(torch.arange(batch, device=sizes.device)[:, None] < sizes, x.device)
+        step_starts = F.pad(sizes.cumsum(0), (1, 0)).to(x.device, non_blocking=True)
+        index = step_starts[layout.columns] + layout.rows
+        states = [self.permute_hidden(state, order) for state in self._states(states, (batch,), x)]
+        output, states = self.encode_tokens(x.index_select(0, index), layout, states)
+        output = output.index_select(
+            0,
+            torch.empty_like(index).scatter_(
+                0, index, torch.arange(index.shape[0], device=x.device)
+            ),
+        )
+        return PackedSequence(output, sizes, order, inverse_order), [
+            self.permute_hidden(state, inverse_order) for state in states
+        ]
+
+    def _check_input(self, x: Tensor, ranks: tuple[int, ...]) -> None:
+        if x.dim() not in ranks or x.shape[-1] != self.input_size:
+            raise RuntimeError(
+                f"{type(self).__name__}: input must have {' or '.join(map(str, ranks))} axes, the last "
+                f"of size {self.input_size}, got {tuple(x.shape)}"
+            )
+
+    def _states(self, states: States | None, batch: tuple[int, ...], like: Tensor) -> States:
+        widths = (self.proj_size or self.hidden_size, self.hidden_size)[: 1 + (self.mode == "LSTM")]
+        shapes = [(self.num_layers * (1 + self.bidirectional), *batch, width) for width in widths]
+        return checked_states(type(self).__name__, states, shapes, like)
+
+    def _run(self, x: Tensor, states: States, sequences: scan.Sequences) -> tuple[Tensor, States]:
+        cell = scan.GRU_RESET_BEFORE if self.reset_before else _CELLS[self.mode]
+        initial = zip(*(state.unbind() for state in states), strict=True)
+        final = []
+        for layer in range(self.num_layers):
+            if layer:
+                x = dropout(x, self.dropout, self.training)
+            outputs = []
+            for suffix in _SUFFIXES[: 1 + self.bidirectional]:
+                h, *c = next(initial)
+                output, *last = scan.recurrent(
+                    cell,
+                    x,
+                    h,
+                    c[0] if c else None,
+                    self._weights(f"_l{layer}{suffix}"),
+                    sequences,
+                    bool(suffix),
+                )
+                outputs.append(output)
+                final.append(last)
+            x = torch.cat(outputs, 1) if self.bidirectional else outputs[0]
+        return x, [torch.stack([last[i] for last in final]) for i in range(len(states))]
+
+    def _weights(self, suffix: str) -> scan.Weights:
+        present = (True, True, self.bias, self.bias, self.proj_size, self.peephole)
+        weights: list[Any] = [
+            getattr(self, name + suffix) if has else None
+            for name, has in zip(_WEIGHT_NAMES, present, strict=True)
+        ]
+        return scan.Weights(*weights)
+
+
+class LSTM(_Recurrent):
+    """`torch.nn.LSTM`, which given `lengths` works on the real tokens alone.
+
+    With `peephole`, the gates see the cell state through `weight_peephole_l{k}`, of shape (3, hidden).
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        proj_size: int = 0,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        peephole: bool = False,
+    ) -> None:
+        options = (bias, batch_first, dropout, bidirectional, proj_size, device, dtype)
+        super().__init__("LSTM", input_size, hidden_size, num_layers, *options)
+        self.peephole = peephole
+        for name in [name for name in self._flat_weights_names if peephole and "weight_hh" in name]:
+            setattr(self, name.replace("hh", "peephole"), new_peephole(getattr(self, name)))
+
+
+class GRU(_Recurrent):
+    """`torch.nn.GRU`, which given `lengths` works on the real tokens alone.
+
+    With `reset_before`, the reset gate acts on h before its product.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        reset_before: bool = False,
+    ) -> None:
+        options = (bias, batch_first, dropout, bidirectional, 0, device, dtype)
+        super().__init__("GRU", input_size, hidden_size, num_layers, *options)
+        self.reset_before = reset_before
+
+
+class RNN(_Recurrent):
+    """`torch.nn.RNN`, which given `lengths` works on the real tokens alone."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        if nonlinearity not in ("tanh", "relu"):
+            raise ValueError(f"RNN: nonlinearity must be 'tanh' or 'relu', got {nonlinearity!r}")
+        options = (bias, batch_first, dropout, bidirectional, 0, device, dtype)
+        super().__init__(
+            f"RNN_{nonlinearity.upper()}", input_size, hidden_size, num_layers, *options
+        )
+        self.nonlinearity = nonlinearity

@@ -1,0 +1,63 @@
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from torchx_ops.ops.recurrent import LSTM, Sequences, Weights, recurrent
+
+_ONE_STEP = Sequences(1)
+
+
+def lstm_cell(
+    input: Tensor,
+    hx: Sequence[Tensor] | None,
+    w_ih: Tensor,
+    w_hh: Tensor,
+    b_ih: Tensor | None = None,
+    b_hh: Tensor | None = None,
+    *,
+    peephole: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`torch.lstm_cell`: the next (h, c), from zeros if `hx` is None.
+
+    `peephole` is (3, hidden), for the input, forget and output gates. The output gate sees the new c.
+    """
+    h, c = one_step("lstm_cell", LSTM, input, hx, Weights(w_ih, w_hh, b_ih, b_hh, None, peephole))
+    return h, c
+
+
+def one_step(
+    owner: str, cell: int, input: Tensor, states: Sequence[Tensor] | None, weights: Weights
+) -> Sequence[Tensor]:
+    """The next states, for input of shape (batch, features) or (features,)."""
+    features, hidden = weights.w_ih.shape[-1], weights.w_hh.shape[-1]
+    if input.dim() not in (1, 2) or input.shape[-1] != features:
+        raise RuntimeError(
+            f"{owner}: input must be (batch, {features}) or ({features},), got {tuple(input.shape)}"
+        )
+    count = 1 + (cell == LSTM)
+    states = checked_states(owner, states, [(*input.shape[:-1], hidden)] * count, input)
+    if input.dim() == 1:
+        return [
+            x[0] for x in one_step(owner, cell, input[None], [x[None] for x in states], weights)
+        ]
+    return recurrent(
+        cell, input, states[0], states[1] if cell == LSTM else None, weights, _ONE_STEP
+    )[1 : 1 + count]
+
+
+def checked_states(
+    owner: str, states: Sequence[Tensor] | None, shapes: list[tuple[int, ...]], like: Tensor
+) -> Sequence[Tensor]:
+    """h, or h and c, with these shapes; zeros if there are none."""
+    if states is None:
+        return [like.new_zeros(shape) for shape in shapes]
+    if isinstance(states, Tensor):
+        got: object = f"one tensor of shape {tuple(states.shape)}"
+    else:
+        got = [tuple(x.shape) if isinstance(x, Tensor) else type(x).__name__ for x in states]
+    if got != shapes:
+        wanted = (
+            f"(h, c) of shapes {shapes}" if len(shapes) == 2 else f"a tensor of shape {shapes[0]}"
+        )
+        raise RuntimeError(f"{owner}: hx must be {wanted}, got {got}")
+    return states
