@@ -1,4 +1,4 @@
-"""LSTM, GRU and RNN. They extend RNNBase, since the compiler refuses any subclass of torch's three."""
+"""LSTM, GRU and RNN. They extend RNNBase, since the compiler refuses subclasses of torch's."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -27,7 +27,7 @@ class _Recurrent(nn.RNNBase):
     def forward(
         self, input: Tensor | PackedSequence, hx: Any = None, *, lengths: Tensor | None = None
     ) -> tuple[Any, Any]:
-        """Positions past `lengths` are never read, and come out as 0. Final states are each row's own."""
+        """Positions past `lengths` come out as 0, and each row's final state is at its own end."""
         is_lstm = self.mode == "LSTM"
         states = hx if is_lstm or hx is None else [hx]
         output: Tensor | PackedSequence
@@ -103,8 +103,8 @@ class _Recurrent(nn.RNNBase):
     def _check_input(self, x: Tensor, ranks: tuple[int, ...]) -> None:
         if x.dim() not in ranks or x.shape[-1] != self.input_size:
             raise RuntimeError(
-                f"{type(self).__name__}: input must have {' or '.join(map(str, ranks))} axes, the last "
-                f"of size {self.input_size}, got {tuple(x.shape)}"
+                f"{type(self).__name__}: input must have {' or '.join(map(str, ranks))} axes, "
+                f"the last of size {self.input_size}, got {tuple(x.shape)}"
             )
 
     def _states(self, states: States | None, batch: tuple[int, ...], like: Tensor) -> States:
@@ -148,7 +148,7 @@ class _Recurrent(nn.RNNBase):
 class LSTM(_Recurrent):
     """`torch.nn.LSTM`, which given `lengths` works on the real tokens alone.
 
-    With `peephole`, the gates see the cell state through `weight_peephole_l{k}`, of shape (3, hidden).
+    With `peephole`, the gates see the cell state through `weight_peephole_l{k}`.
     """
 
     def __init__(

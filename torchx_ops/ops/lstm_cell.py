@@ -19,7 +19,7 @@ def lstm_cell(
 ) -> tuple[Tensor, Tensor]:
     """`torch.lstm_cell`: the next (h, c), from zeros if `hx` is None.
 
-    `peephole` is (3, hidden), for the input, forget and output gates. The output gate sees the new c.
+    `peephole` is (3, hidden), for the input, forget and output gates. The last sees the new c.
     """
     h, c = one_step("lstm_cell", LSTM, input, hx, Weights(w_ih, w_hh, b_ih, b_hh, None, peephole))
     return h, c
