@@ -6,7 +6,7 @@ NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -
 # Two test processes share the cores, so idle threads must sleep and not spin.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2
 
-.PHONY: build demo test test-full gpu-check lint format benchmark
+.PHONY: build demo test test-full gpu-check torchtext-parity lint format benchmark
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -18,7 +18,6 @@ build: $(VENV)/.installed
 	$(BIN)/python setup.py --quiet build_ext --inplace
 
 demo: build
-	rm -f runs/demo/run.json runs/demo/model.safetensors
 	$(BIN)/python -m benchmarks.demo runs/demo
 
 test: build
@@ -30,6 +29,13 @@ test-full: build
 # Installs nothing: it uses the Python and torch that the machine already has.
 gpu-check:
 	$(PYTHON) -m tests.gpu_check
+
+# torchtext 0.18 runs only beside torch 2.3, so it gets an environment of its own.
+TORCHTEXT_VENV ?= build/torchtext
+torchtext-parity: build
+	test -x $(TORCHTEXT_VENV)/bin/python || $(PYTHON) -m venv $(TORCHTEXT_VENV)
+	$(TORCHTEXT_VENV)/bin/python -m pip install --quiet torch==2.3.0 torchtext==0.18.0 'numpy<2'
+	$(BIN)/python -m tests.torchtext_parity $(TORCHTEXT_VENV)/bin/python
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

@@ -12,6 +12,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,6 +45,7 @@ class Library:
     objects: tuple[Objects, ...]
     link_flags: tuple[str, ...] = ()
     linker: tuple[str, ...] = ()  # the C++ compiler, if empty
+    links_torch: bool = True
 
 
 def torch_folder() -> Path:
@@ -89,6 +91,20 @@ def cpu_kernels(name: str, *flags: str) -> Objects:
     # Contraction makes a * b + c one instruction. Nothing here reorders sums or assumes finiteness.
     arithmetic = ("-O3", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math")
     return Objects(name, sources(CSRC / "cpu"), compile_command(*arithmetic, *flags))
+
+
+def text_module(*flags: str) -> Library:
+    """A Python extension. It takes pybind11's headers from torch, and links nothing of torch's."""
+    headers = (
+        "-isystem",
+        sysconfig.get_path("include"),
+        "-isystem",
+        str(torch_folder() / "include"),
+    )
+    if not Path(headers[1], "Python.h").exists():
+        sys.exit("torchx_ops needs Python's headers: install them, as with apt install python3-dev")
+    objects = Objects("text", sources(CSRC / "text"), compile_command("-O3", *headers, *flags))
+    return Library("text", (objects,), ("-pthread", *flags), links_torch=False)
 
 
 def find_nvcc() -> str | None:
@@ -144,6 +160,7 @@ def package_libraries() -> list[Library]:
         Library(f"cpu_{name}", (shared, cpu_kernels(name, *flags)))
         for name, flags in INSTRUCTION_SETS.items()
     ]
+    libraries.append(text_module())
     if wants_cuda():
         architectures = os.environ.get("TORCH_CUDA_ARCH_LIST") or DEFAULT_ARCHITECTURES
         libraries.insert(0, cuda_library(architectures))  # the longest to build starts first
@@ -178,6 +195,6 @@ def _write_rules(writer: ninja.Writer, libraries: Sequence[Library]) -> None:
     for library in libraries:
         inputs = [output for group in library.objects for output in outputs[group]]
         linker = library.linker or (*compiler(), *shlex.split(os.environ.get("LDFLAGS", "")))
-        flags = (*torch_libraries, *library.link_flags)
+        flags = (*torch_libraries * library.links_torch, *library.link_flags)
         variables = {"tool": quoted(linker), "flags": quoted(flags)}
         writer.build(f"{library.name}.so", "link", inputs, variables=variables)

@@ -9,9 +9,10 @@ LIBRARIES = native["package_libraries"]()
 
 
 class BuildWithNinja(build_ext):
-    """The libraries are loaded by torch and use no Python, so their names carry no ABI tag."""
-
     def get_ext_filename(self, fullname: str) -> str:
+        """Kernel libraries are loaded by torch and use no Python, so they carry no ABI tag."""
+        if fullname.endswith("_text"):
+            return super().get_ext_filename(fullname)
         return str(Path(*fullname.split("."))) + ".so"
 
     def build_extensions(self) -> None:
@@ -23,9 +24,6 @@ class BuildWithNinja(build_ext):
 
 
 setup(
-    ext_modules=[
-        Extension(f"torchx_ops._{library.name}", [], py_limited_api=True) for library in LIBRARIES
-    ],
+    ext_modules=[Extension(f"torchx_ops._{library.name}", []) for library in LIBRARIES],
     cmdclass={"build_ext": BuildWithNinja},
-    options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

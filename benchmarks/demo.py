@@ -2,25 +2,32 @@
 
 import sys
 from functools import partial
-from pathlib import Path
 
 from benchmarks.measure import interleaved_seconds
 from benchmarks.models import training_step
 from benchmarks.plain_classifier import PlainClassifier
 from benchmarks.workload import imdb_batch
 from torchx_ops import cli
-from torchx_ops.training.classifier import TextClassifier
+from torchx_ops.training.text_model import TextModel
 
 SMALL_MODEL = "--width 64 --layers 1 --heads 4 --head-dim 16 --feedforward 256 --learning-rate 2e-3"
 
 
 def main(run: str) -> int:
-    arguments = ["train", "classifier", "imdb-sample", "--out", run, *SMALL_MODEL.split()]
+    arguments = [
+        "train",
+        "classifier",
+        "imdb-sample",
+        "--out",
+        run,
+        "--overwrite",
+        *SMALL_MODEL.split(),
+    ]
     print("$ torchx-ops", *arguments, flush=True)
     if status := cli.main(arguments):
         return status
 
-    model = TextClassifier.load(Path(run)).model
+    model = TextModel.load(run, "classifier").model
     batch = imdb_batch(model.words.num_embeddings)
     models = {
         "torchx_ops": model,

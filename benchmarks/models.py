@@ -6,12 +6,14 @@ from torch import Tensor, nn
 
 import torchx_ops as tx
 from benchmarks.plain_classifier import PlainClassifier
+from benchmarks.plain_gpt import PlainGPT
 from benchmarks.workload import OURS, Contender, Workload, imdb_batch, imdb_lengths
 from torchx_ops.ops.lengths import real_positions
 from torchx_ops.training import loop
+from torchx_ops.training.tasks import Batch
 
 
-def training_step(model: nn.Module, batch: loop.Batch) -> Contender:
+def training_step(model: nn.Module, batch: Batch) -> Contender:
     """One step of Adam. Its rate is 0, so that models which share weights stay equal."""
     optimizer = loop.make_optimizer(model, 0.0)
 
@@ -71,7 +73,25 @@ def encoder(training: bool) -> Workload:
     return Workload(contenders, 0.1 * training, targets={"torch.nn": 1})
 
 
+def gpt_step(batch_size: int = 16) -> Workload:
+    model = tx.models.GPT(65, width=384, layers=6, heads=6, max_length=256, dropout=0.2)
+    batch = tuple(torch.randint(65, (2, batch_size, 256)))
+    models = {
+        OURS: model,
+        "eager": PlainGPT(model),
+        "torch.compile": torch.compile(PlainGPT(model)),
+    }
+    per_token = 6 * 12 * 384**2 + 14 * 128 * 384
+    return Workload(
+        {name: training_step(contender, batch) for name, contender in models.items()},
+        0.2,
+        flops=6 * per_token * batch_size * 256,
+        targets={"eager": 1.5, "torch.compile": 1.5},
+    )
+
+
 WORKLOADS = {
+    "character GPT training step, batch 16": gpt_step,
     "reference training step": reference_step,
     "TransformerEncoder, IMDB lengths, training": lambda: encoder(True),
     "TransformerEncoder, IMDB lengths, inference": lambda: encoder(False),

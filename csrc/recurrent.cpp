@@ -80,6 +80,9 @@ class Layer {
                   "an LSTM needs c, and only an LSTM takes c, a projection or peepholes");
     tokens_ = in.x.size(0), batch_ = in.h.size(0), hidden_ = in.w_hh.size(0) / gates_;
     outputs_ = in.w_hr ? in.h.size(1) : hidden_;
+    call_.require(call_.floating("w_hh", in.w_hh) == dtype_,
+                  "the input must have the weights' type, ", TypeOf{in.w_hh}, ", got ",
+                  TypeOf{in.x});
     check("w_hh", in.w_hh, {gates_ * hidden_, outputs_});
     check("w_ih", in.w_ih, {gates_ * hidden_, in.x.size(1)});
     check("h", in.h, {batch_, outputs_});

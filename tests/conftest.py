@@ -1,3 +1,5 @@
+import json
+
 import hypothesis
 import pytest
 import torch
@@ -52,3 +54,38 @@ def device(request):
             yield "cpu"
     else:
         yield request.param
+
+
+@pytest.fixture(scope="session")
+def subwords_file(tmp_path_factory):
+    """A WordPiece tokenizer.json that would pad and truncate, if it were let."""
+    letters = "abcdefghijklmnopqrstuvwxyz"
+    tokens = ["[UNK]", "the", "happy", "##ly", *letters, *(f"##{letter}" for letter in letters)]
+    pieces = {
+        "unk_token": "[UNK]",
+        "continuing_subword_prefix": "##",
+        "max_input_chars_per_word": 99,
+    }
+    definition = {
+        "version": "1.0",
+        "truncation": {
+            "direction": "Right",
+            "max_length": 2,
+            "strategy": "LongestFirst",
+            "stride": 0,
+        },
+        "padding": {
+            "strategy": {"Fixed": 9},
+            "direction": "Right",
+            "pad_id": 0,
+            "pad_type_id": 0,
+            "pad_token": "[UNK]",
+        },
+        "added_tokens": [],
+        "pre_tokenizer": {"type": "Whitespace"},
+        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": False},
+        "model": {"type": "WordPiece", **pieces, "vocab": {x: i for i, x in enumerate(tokens)}},
+    }
+    path = tmp_path_factory.mktemp("subwords") / "tokenizer.json"
+    path.write_text(json.dumps(definition))
+    return path

@@ -5,8 +5,10 @@ from torch.testing import assert_close
 
 import torchx_ops as tx
 from benchmarks.plain_classifier import PlainClassifier
+from benchmarks.plain_gpt import PlainGPT
 from tests.nn.compare import randomize
-from torchx_ops.training.loop import classification_loss
+from torchx_ops.models.language_model import sample
+from torchx_ops.training.loop import total_loss
 
 LENGTHS = tensor([9, 1, 4])
 
@@ -57,7 +59,7 @@ def test_too_long_a_batch_is_refused():
 def test_one_logit_trains_with_sigmoid_cross_entropy():
     logit, labels = tensor([[0.3], [-2.0]]), tensor([1, 0])
     both = torch.cat([torch.zeros_like(logit), logit], 1)
-    assert_close(classification_loss(logit, labels), classification_loss(both, labels))
+    assert_close(total_loss(logit, labels), total_loss(both, labels))
 
 
 def test_hooked_projections_are_called_and_not_folded():
@@ -77,3 +79,62 @@ def test_lstm_classifier_reads_each_rows_last_real_step():
     assert_close(
         model(tokens.masked_fill(torch.arange(9) >= LENGTHS[:, None], -1), LENGTHS), expected
     )
+    seen = []
+    model.lstm.register_forward_hook(lambda *call: seen.append(call))
+    assert_close(model(tokens, LENGTHS), expected)
+    assert len(seen) == 1
+
+
+def gpt(**options):
+    return randomize(
+        tx.models.GPT(11, width=12, layers=2, heads=2, max_length=80, **options)
+    ).double()
+
+
+def test_gpt_equals_plain_pytorch():
+    model, tokens = gpt(), torch.randint(11, (3, 9))
+    logits = [run(tokens) for run in (model, PlainGPT(model))]
+    assert_close(*logits)
+    assert_close(*(torch.autograd.grad(x.sin().sum(), model.parameters()) for x in logits))
+
+
+@pytest.mark.parametrize("kind", ["learned", "rotary", "lstm", "gru", "rnn"])
+def test_cached_generation_equals_uncached_and_forward(kind, device):
+    if kind in ("learned", "rotary"):
+        model, window = gpt(positions=kind, dropout=0.5), 80
+    else:
+        model, window = (
+            randomize(tx.models.RecurrentLanguageModel(11, kind, width=8, dropout=0.5)).double(),
+            99,
+        )
+    prompt = torch.randint(11, (2, 3), device=device)
+    model.to(device)
+
+    def generate(**options):
+        torch.manual_seed(1)
+        return model.generate(prompt, 90, **options)
+
+    greedy, drawn = generate(temperature=0), generate()
+    assert greedy.equal(generate(temperature=0, use_cache=False)) and greedy.equal(
+        generate(top_k=1)
+    )
+    assert drawn.equal(generate(use_cache=False)) and len(drawn.unique()) > 5 and model.training
+    assert greedy[:, :3].equal(prompt) and not (generate(banned=[0, 4]) == 4)[:, 3:].any()
+    for end in (3, 50, 92):
+        assert model.eval()(greedy[:, :end][:, -window:])[:, -1].argmax(-1).equal(greedy[:, end])
+
+
+@pytest.mark.parametrize(
+    ("options", "chances"),
+    [
+        ({}, [0.1, 0.4, 0.2, 0.3]),
+        ({"temperature": 0.5}, [1 / 30, 16 / 30, 4 / 30, 9 / 30]),
+        ({"temperature": 1e-40}, [0, 1, 0, 0]),
+        ({"top_k": 3}, [0, 4 / 9, 2 / 9, 3 / 9]),
+        ({"top_p": 0.5}, [0, 4 / 7, 0, 3 / 7]),
+        ({"top_k": 99, "top_p": 0.01}, [0, 1, 0, 0]),
+    ],
+)
+def test_sampling(options, chances):
+    drawn = sample(tensor([1.0, 4, 2, 3]).log().expand(20000, 4), **options)
+    assert (drawn.bincount(minlength=4) / 20000).tolist() == pytest.approx(chances, abs=0.015)

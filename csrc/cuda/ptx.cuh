@@ -30,6 +30,11 @@ TX_DEVICE void copy_async(void* shared, const void* global, bool real) {
 // Waits for this thread's copies. Other threads see them after a barrier.
 TX_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// Starts to bring a line of global memory into the second-level cache.
+TX_DEVICE void prefetch(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(global)));
+}
+
 // Lanes 8i to 8i + 7 name the 16-byte rows of matrix i. Lane l gets word l % 4 of row l / 4.
 TX_DEVICE void load_matrices(uint32_t (&words)[4], const void* row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -18,6 +18,7 @@ using Words = Pack<uint32_t, 4>;
 struct Packing {
   int64_t first;
   int gates, tiles, chunks, halves;
+  int cached_chunks = 0;
 
   static Packing of(const Stage& stage, int64_t first) {
     return {first, int(stage.weights.rows / stage.units), int(ceil_div(stage.units, kTileUnits)),
@@ -52,40 +53,50 @@ TX_DEVICE Words packed_words(const Stage& stage, const Packing& packing, int64_t
   return words;
 }
 
-// Packed weights, of which the first `cached` are in shared memory too.
+// Packed weights. The first chunks of each stage are in shared memory too, at the same index.
 struct PackedWeights {
   const Words *global, *shared;
-  int64_t cached;
-
-  TX_DEVICE Words operator[](int64_t index) const {
-    return (index < cached ? shared : global)[index];
-  }
 };
 
 // sums[gate][i] is for unit lane / 4 + 8 (i / 2) of the tile, and sequence 2 (lane % 4) + i % 2.
-// `passed` has a row for each sequence, with zeros up to the packed depth.
 template <class E, int Gates>
-TX_DEVICE void multiply_tile(const PackedWeights& weights, const Packing& packing, int tile,
-                             const float* passed, int stride, float (&sums)[Gates][4]) {
+class TileProduct {
+ public:
+  // `passed` has a row for each sequence, with zeros up to the packed depth.
+  TX_DEVICE TileProduct(const Packing& packing, int tile, const float* passed, int stride,
+                        float (&sums)[Gates][4])
+      : index_(packing.first + tile * (kPerTile * kWarpSize) + lane_index()),
+        per_chunk_(packing.per_chunk()),
+        right_(passed + lane_index() / 4 * stride + lane_index() % 4 * 4),
+        sums_(sums) {}
+
+  // Adds the next `chunks`, an even number.
+  TX_DEVICE void add(const Words* weights, int chunks) {
+    constexpr int kAtOnce = kPerTile > 2 ? 2 : 8 / kPerTile;
+#pragma unroll 1
+    for (; chunks >= kAtOnce; chunks -= kAtOnce) add<kAtOnce>(weights);
+#pragma unroll 1
+    for (; kAtOnce > 2 && chunks > 0; chunks -= 2) add<2>(weights);
+  }
+
+ private:
   using Math = std::conditional_t<std::is_same_v<E, float>, SplitTf32, E>;
-  constexpr int kHalves = sizeof(E) / 2;
-  const float* mine = passed + lane_index() / 4 * stride + lane_index() % 4 * 4;
-  int64_t index = packing.first + tile * (Gates * kHalves * kWarpSize) + lane_index();
-  const int64_t per_chunk = packing.per_chunk();
-  float others[4] = {};  // a single gate gets two chains of sums, to hide the latency of mma
-#pragma unroll(Gates == 1 ? 4 : 1)
-  for (int chunk = 0; chunk < packing.chunks; chunk += 2) {
-    Words left[2][Gates * kHalves];
-    Pack<float, 4> right[2];
+  static constexpr int kHalves = sizeof(E) / 2, kPerTile = Gates * kHalves;
+
+  // All its loads are issued before the first mma.
+  template <int Chunks>
+  TX_DEVICE void add(const Words* weights) {
+    Words left[Chunks][kPerTile];
 #pragma unroll
-    for (int c = 0; c < 2; ++c, index += per_chunk, mine += kChunkDepth) {
-      right[c] = *reinterpret_cast<const Pack<float, 4>*>(mine);
-#pragma unroll
-      for (int i = 0; i < Gates * kHalves; ++i) left[c][i] = weights[index + i * kWarpSize];
+    for (int i = 0; i < Chunks * kPerTile; ++i) {
+      left[i / kPerTile][i % kPerTile] =
+          weights[index_ + i / kPerTile * per_chunk_ + i % kPerTile * kWarpSize];
     }
+    float others[4] = {};  // a single gate gets two chains of sums, to hide the latency of mma
 #pragma unroll
-    for (int c = 0; c < 2; ++c) {
-      const float* const x = right[c].elements;
+    for (int c = 0; c < Chunks; ++c) {
+      const auto right = *reinterpret_cast<const Pack<float, 4>*>(right_ + c * kChunkDepth);
+      const float* const x = right.elements;
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) {
         uint32_t words[2];
@@ -97,17 +108,23 @@ TX_DEVICE void multiply_tile(const PackedWeights& weights, const Packing& packin
         const Operand<Math, 2> b(words);
 #pragma unroll
         for (int gate = 0; gate < Gates; ++gate) {
-          accumulate(Gates == 1 && c ? others : sums[gate],
+          accumulate(Gates == 1 && c % 2 ? others : sums_[gate],
                      Operand<Math, 4>(left[c][gate * kHalves + half].elements), b);
         }
       }
     }
-  }
 #pragma unroll
-  for (int i = 0; Gates == 1 && i < 4; ++i) sums[0][i] += others[i];
-}
+    for (int i = 0; Gates == 1 && i < 4; ++i) sums_[0][i] += others[i];
+    index_ += Chunks * per_chunk_, right_ += Chunks * kChunkDepth;
+  }
 
-// The same for float64, which reads its weights in place.
+  int64_t index_;
+  const int64_t per_chunk_;
+  const float* right_;
+  float (&sums_)[Gates][4];
+};
+
+// TileProduct for float64, which reads its weights in place.
 template <int Gates>
 TX_DEVICE void multiply_tile(const Stage& stage, int tile, const double* passed, int stride,
                              double (&sums)[Gates][4]) {

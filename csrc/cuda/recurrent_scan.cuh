@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(kScanThreads)
 
 // Runs one phase, which is a stage of a step, or if persistent, all of them.
 template <class E, class CellType>
-__global__ void __launch_bounds__(kScanThreads)
+__global__ void __launch_bounds__(kScanThreads, 1)
     scan_steps(const __grid_constant__ ScanParams p,
                const __grid_constant__ ScanPlan<Accumulator<E>> plan, int64_t phase) {
   using T = Accumulator<E>;
@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(kScanThreads)
   const int first_units = plan.persistent ? warp_index() : warp / plan.tiles;
 
   Words* const cache = reinterpret_cast<Words*>(shared_memory());
-  Sequencing<E> scan{p, plan.layout, plan.packings, {plan.packed, cache, plan.cached}};
+  Sequencing<E> scan{p, plan.layout, plan.packings, {plan.packed, cache}};
   scan.states = plan.persistent ? reinterpret_cast<T*>(cache + plan.cached)
                                 : plan.states + tile * kTileSequences * plan.layout.stride;
   scan.totals = plan.totals + (tile * kTotalsPerTile + lane_index() % 4) * p.totals * p.hidden;
@@ -173,8 +173,14 @@ void scan_elements(const ScanParams& p, const Device& device) {
   plan.persistent = state_bytes <= limit / 2 && words * int64_t(sizeof(Words)) <= 3 * limit;
   if constexpr (sizeof(E) <= 4) {
     plan.packed = device.scratch<Words>(words);
-    if (plan.persistent && p.sequences.max_length > 1)
-      plan.cached = std::min<int64_t>(words, (limit - state_bytes) / 512 * kWarpSize);
+    const int64_t room =
+        plan.persistent && p.sequences.max_length > 1 ? (limit - state_bytes) / sizeof(Words) : 0;
+    for (int s = 0; s < p.stages && room > plan.packings[s].first; ++s) {
+      Packing& packing = plan.packings[s];
+      packing.cached_chunks =
+          std::min<int64_t>(packing.chunks, (room - packing.first) / packing.per_chunk() / 2 * 2);
+      plan.cached = packing.first + packing.cached_chunks * packing.per_chunk();
+    }
   }
   if (p.totals) plan.totals = device.scratch<T>(plan.tiles * kTotalsPerTile * p.totals * p.hidden);
   if (!plan.persistent)

@@ -30,6 +30,10 @@ struct Quad {
   }
 };
 
+// An exact float32 division would branch, and so keep a thread's gates from overlapping.
+TX_DEVICE float reciprocal(float x) { return __fdividef(1, x); }
+TX_DEVICE double reciprocal(double x) { return 1 / x; }
+
 // What is kept of each sequence between stages: h, c, and two vectors that are passed on in turns.
 struct StateLayout {
   int c, passed[2];  // where they start; h starts at 0
@@ -75,6 +79,7 @@ class Units {
   TX_DEVICE Value load(Array array, int64_t column) const {
     E stored[4] = {};
     for_each_element(array, column, [&](int i, E& element) { stored[i] = element; });
+    if (array < kInputBias && lane_index() < 4) prefetch_next_step(array, column);
     return Value::from([&](int i) { return widen(stored[i]); });
   }
   TX_DEVICE void store(Array array, int64_t column, Value value) const {
@@ -93,14 +98,18 @@ class Units {
   TX_DEVICE auto product() const {
     constexpr int kGates = CellType::gates(Stage);
     constexpr bool kAddsToState = CellType::kBackward && Stage == 0;
-    T sums[kGates][4] = {};
+    T sums[kGates][4] = {}, carried[4];
+#pragma unroll
+    for (int i = 0; kAddsToState && i < 4; ++i) carried[i] = has_unit(i) ? kept(i, 0) : 0;
     if (!kAddsToState || step_ > 0) {
       const T* const operand = scan_.states + passed(0);
       if constexpr (std::is_same_v<E, double>) {
         multiply_tile(scan_.p.stage[Stage], tile_, operand, scan_.layout.stride, sums);
       } else {
-        multiply_tile<E>(scan_.weights, scan_.packings[Stage], tile_, operand, scan_.layout.stride,
-                         sums);
+        const Packing& packing = scan_.packings[Stage];
+        TileProduct<E, kGates> product(packing, tile_, operand, scan_.layout.stride, sums);
+        product.add(scan_.weights.shared, packing.cached_chunks);
+        product.add(scan_.weights.global, packing.chunks - packing.cached_chunks);
       }
     }
     Products<Value, kGates> products;
@@ -108,7 +117,7 @@ class Units {
     for (int i = 0; i < 4 * kGates; ++i) products.of[i / 4].of[i % 4] = sums[i / 4][i % 4];
 #pragma unroll
     for (int i = 0; kAddsToState && i < 4; ++i) {
-      if (has_unit(i) && step_ <= scan_.tracks[i % 2].length) kept(i, 0) += sums[0][i];
+      if (has_unit(i) && step_ <= scan_.tracks[i % 2].length) kept(i, 0) = carried[i] + sums[0][i];
     }
     return products;
   }
@@ -124,7 +133,7 @@ class Units {
   }
 
   static TX_DEVICE Value sigmoid(Value x) {
-    return Value::from([&](int i) { return 1 / (1 + exp(-x.of[i])); });
+    return Value::from([&](int i) { return reciprocal(1 + exp(-x.of[i])); });
   }
   static TX_DEVICE Value tanh(Value x) {
     return Value::from([&](int i) { return std::tanh(x.of[i]); });
@@ -150,6 +159,14 @@ class Units {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (real(i)) kept(i, column) = value.of[i];
+    }
+  }
+
+  TX_DEVICE void prefetch_next_step(Array array, int64_t column) const {
+#pragma unroll
+    for (const Track& track : scan_.tracks) {
+      const Row row = row_of(scan_.p, array, track.token(step_ + 1), kDtypeOf<E>);
+      if (row.data && step_ + 1 < track.length) prefetch(&element<E>(row, column + unit_));
     }
   }
 

@@ -113,7 +113,7 @@ BAD_CALLS = [
     (lambda: lstm(lengths=tensor([1])), r"LSTM: lengths must have shape \(2,\), got \(1,\)"),
     (lambda: tx.nn.GRU(3, 4)(ones(5, 2)), r"GRU: input must .*size 3, got \(5, 2\)"),
     (lambda: tx.nn.GRU(3, 4)(ones(5, 3), ones(1, 1, 4)), r"GRU: hx .*\(1, 4\), got"),
-    (lambda: tx.nn.GRU(3, 4)(ones(5, 3).double()), "must be float64, got float32"),
+    (lambda: tx.nn.GRU(3, 4)(ones(5, 3).double()), "weights' type, float32, got float64"),
     (lambda: tx.nn.RNN(3, 4, 1, "gelu"), "RNN: nonlinearity .*got 'gelu'"),
     (lambda: tx.nn.LSTMCell(3, 4)(ones(1, 2, 3)), r"LSTMCell: input must be \(batch, 3\)"),
     (

@@ -1,126 +1,154 @@
 import argparse
-import inspect
-import math
+import json
 import time
-from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from torchx_ops.data import Vocabulary, imdb
+from torchx_ops.cli.options import NOT_NEGATIVE, add_device, add_encoding, add_text_column
+from torchx_ops.cli.settings import add_settings, resolve_settings
+from torchx_ops.data.labelled import Reader
 from torchx_ops.errors import InputError
-from torchx_ops.training import loop
-from torchx_ops.training.classifier import MODELS, TextClassifier, claim_folder, tokenize
-
-
-def _number(kind: type, wanted: str, holds: Callable[[Any], bool]) -> Callable[[str], Any]:
-    def parse(text: str) -> Any:
-        try:
-            if holds(value := kind(text)):
-                return value
-        except ValueError:
-            pass
-        raise argparse.ArgumentTypeError(f"must be {wanted}, got {text!r}")
-
-    return parse
-
-
-_COUNT = _number(int, "a whole number above 0", lambda n: n > 0)
-_RECIPES: dict[str, dict[str, Any]] = {
-    "transformer": {"epochs": 1, "learning_rate": 1e-3, "clip": None},
-    "lstm": {"epochs": 3, "learning_rate": 3e-3, "clip": 1.0},
-}
-_TRAINING_OPTIONS = {
-    "epochs": (_COUNT, "passes over the training texts"),
-    "batch_size": (_COUNT, "texts in a step"),
-    "learning_rate": (_number(float, "above 0", lambda x: 0 < x < math.inf), "Adam's peak rate"),
-    "seed": (
-        _number(int, "from 0 to 2^63", lambda n: 0 <= n <= 2**63),
-        "for the weights, order and dropout",
-    ),
-}
-_MODEL_OPTIONS = {
-    "width": (_COUNT, "width of the embeddings and layers"),
-    "layers": (_COUNT, "number of layers"),
-    "heads": (_COUNT, "attention heads in a block"),
-    "head_dim": (_COUNT, "width of each head"),
-    "feedforward": (_COUNT, "width of the feed-forward layer"),
-    "dropout": (_number(float, "from 0 to below 1", lambda p: 0 <= p < 1), "dropout probability"),
-    "max_length": (_COUNT, "tokens kept from the start of each text"),
-    "num_classes": (_number(int, "1 or 2", lambda n: n in (1, 2)), "2 for softmax, 1 for sigmoid"),
-}
+from torchx_ops.training import run_folder
+from torchx_ops.training.job import Job, start_job
+from torchx_ops.training.loop import Trainer
+from torchx_ops.training.metrics import Record
+from torchx_ops.training.preparation import (
+    Preparation,
+    Sources,
+    prepare_classifier,
+    prepare_language_model,
+)
 
 
 def add_parser(commands: Any) -> None:
     tasks = commands.add_parser("train", help="train a model").add_subparsers(
-        required=True, metavar="TASK"
+        required=True, metavar="TASK", dest="task"
     )
-    parser = tasks.add_parser("classifier", help="a model that classifies movie reviews")
-    parser.add_argument(
+    classifier = tasks.add_parser("classifier", help="a model that labels texts")
+    classifier.add_argument(
         "data",
         metavar="DATA",
-        help="an aclImdb folder or archive; imdb, to download it; or imdb-sample (the demo extra)",
+        help="a CSV, TSV or JSON Lines file; a folder or archive with a folder for each class; "
+        "imdb; or imdb-sample",
     )
-    parser.add_argument(
-        "--out", metavar="RUN", type=Path, required=True, help="a new folder for the model"
-    )
-
-    parser.add_argument("--model", choices=MODELS, default="transformer", help="(transformer)")
-    for name, (kind, meaning) in {**_TRAINING_OPTIONS, **_MODEL_OPTIONS}.items():
-        defaults = {model: _defaults(model)[name] for model in MODELS if name in _defaults(model)}
-        shown = ", ".join(f"{model}: {value}" for model, value in defaults.items())
-        parser.add_argument(_flag(name), type=kind, metavar="N", help=f"{meaning} ({shown})")
-    parser.set_defaults(run=run)
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-def _defaults(model: str) -> dict[str, Any]:
-    arguments = inspect.signature(MODELS[model]).parameters
-    own = {name: arguments[name].default for name in _MODEL_OPTIONS if name in arguments}
-    return {"batch_size": 64, "seed": 0, "max_length": 512, **_RECIPES[model], **own}
-
-
-def _settings(options: argparse.Namespace) -> dict[str, Any]:
-    settings = _defaults(options.model)
-    for name in (*_TRAINING_OPTIONS, *_MODEL_OPTIONS):
-        if (value := getattr(options, name)) is not None:
-            if name not in settings:
-                raise InputError(f"{_flag(name)} does not apply to --model {options.model}")
-            settings[name] = value
-    return settings
+    language_model = tasks.add_parser("lm", help="a language model")
+    language_model.add_argument("data", metavar="TEXT", help="a text file")
+    language_model.set_defaults(text_column=None, label_column="")
+    for task, parser in (("classifier", classifier), ("lm", language_model)):
+        parser.add_argument(
+            "--out", metavar="RUN", type=Path, required=True, help="a new folder for the model"
+        )
+        existing = parser.add_mutually_exclusive_group()
+        existing.add_argument(
+            "--resume", action="store_true", help="go on from RUN's last checkpoint"
+        )
+        existing.add_argument("--overwrite", action="store_true", help="replace the run in RUN")
+        parser.add_argument("--test", metavar="FILE", type=Path, help="a test set")
+        parser.add_argument(
+            "--vocab", metavar="FILE", type=Path, help="a fixed vocabulary, one token a line"
+        )
+        if task == "classifier":
+            add_text_column(parser)
+            parser.add_argument(
+                "--label-column",
+                metavar="NAME",
+                default="label",
+                help="the column of the labels (label)",
+            )
+        add_encoding(parser)
+        add_settings(parser, task)
+        add_device(parser)
+        parser.add_argument("--compile", action="store_true", help="use torch.compile")
+        parser.add_argument(
+            "--checkpoint-seconds",
+            metavar="N",
+            type=NOT_NEGATIVE,
+            default=60,
+            help="time between checkpoints (60)",
+        )
+        parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> None:
-    settings = _settings(options)
-    train, test = imdb.load(options.data)
-    claim_folder(options.out)  # before the training, which a refusal afterwards would waste
-    torch.manual_seed(settings["seed"])
-    classifier = TextClassifier(
-        Vocabulary.build(map(tokenize, train.texts)),
-        imdb.LABELS,
-        options.model,
-        {name: settings[name] for name in _MODEL_OPTIONS if name in settings},
-    )
-    dataset = classifier.encode(train.texts, train.labels)
-    words = len(classifier.vocabulary)
-    print(
-        f"{len(train.texts):,} training texts, {len(test.texts):,} test texts, {words:,} words",
-        flush=True,
-    )
+    folder, modes = options.out, (options.resume, options.overwrite)
+    with start_job(options.device) as job:
+        if options.compile and job.replicas() > 1:
+            raise InputError(
+                "--compile on several GPUs needs torchrun; or name one with --device cuda:0"
+            )
+        if job.is_main:
+            run_folder.check_usable(folder, *modes)  # before the data, which may take long to read
+        checkpoint = _last_checkpoint(job, folder, options.task) if options.resume else None
+        settings = resolve_settings(
+            options, checkpoint.description["settings"] if checkpoint else None
+        )
+        reader = Reader(options.text_column, options.label_column, options.encoding)
+        prepare = prepare_classifier if options.task == "classifier" else prepare_language_model
+        prepared = prepare(Sources(options.data, options.test, options.vocab, reader), settings)
+        description = {
+            "settings": settings,
+            "data_sha256": prepared.fingerprint,
+            **prepared.text_model.describe(),
+        }
+        if checkpoint and any(
+            checkpoint.description.get(key) != x for key, x in description.items()
+        ):
+            raise InputError(
+                f"{folder}: cannot resume, since it began with other data, --test or --vocab"
+            )
+        if job.total(
+            [job.broadcast(prepared.fingerprint.encode()) != prepared.fingerprint.encode()]
+        )[0]:
+            raise InputError(f"{options.data}: differs between the ranks")
 
-    start = time.perf_counter()
-    loop.train(
-        classifier.model,
-        dataset,
-        **{name: settings[name] for name in ("epochs", "batch_size", "learning_rate", "clip")},
-    )
-    classifier.save(options.out)
-    print(f"trained in {time.perf_counter() - start:.0f} s, and saved to {options.out}", flush=True)
+        trainer = Trainer(
+            prepared.text_model.model,
+            prepared.task,
+            job,
+            folder,
+            description,
+            settings["learning_rate"],
+            settings["clip"],
+            settings["precision"] == "bf16",
+            options.compile,
+            options.checkpoint_seconds,
+        )
+        job.say("\n".join(prepared.summary))
+        if checkpoint:
+            trainer.restore(checkpoint)
+            job.say(f"resuming after step {trainer.step:,} of {prepared.task.steps:,}")
+        start = time.perf_counter()
+        with run_folder.claim(folder, *modes) if job.is_main else nullcontext():
+            last = trainer.run()
+        job.say(f"trained in {time.perf_counter() - start:.0f} s, and saved to {folder}")
+        job.say(_verdict(prepared, last))
 
-    pairs = zip(classifier.predict(test.texts), test.labels, strict=True)
-    right = sum(label == classifier.labels[index] for (label, _), index in pairs)
-    print(f"test accuracy: {right / len(test.labels):.2%}")
+
+def _last_checkpoint(job: Job, folder: Path, task: str) -> run_folder.Checkpoint | None:
+    found = (
+        run_folder.read(folder)
+        if job.is_main and (folder / run_folder.DESCRIPTION).exists()
+        else None
+    )
+    description = job.broadcast(json.dumps(found.description).encode() if found else b"")
+    if not description:
+        return None
+    checkpoint = run_folder.Checkpoint(
+        json.loads(description), job.broadcast(found.content if found else b"")
+    )
+    if checkpoint.description.get("task") != task or not isinstance(
+        checkpoint.description.get("settings"), dict
+    ):
+        raise InputError(f"{folder}: cannot resume, since it holds no settings of `train {task}`")
+    return checkpoint
+
+
+def _verdict(prepared: Preparation, last: Record) -> str:
+    if "test_loss" not in last:
+        return "nothing was held out, so there is no test result"
+    if prepared.text_model.task == "classifier":
+        return f"test accuracy: {last['test_accuracy']:.2%}"
+    per_token = last["test_loss"]
+    per_character = per_token * (last["test_count"] + 1) / prepared.test_characters
+    return f"validation loss: {per_token:.3f} nats a token, {per_character:.3f} nats a character"

@@ -1,36 +1,53 @@
-from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
+from torchx_ops.data.encoding import EncodedTexts
 
-class TokenDataset(Dataset[tuple[Tensor, int]]):
-    """(token ids, label) for each text. All ids are held in one array."""
 
-    def __init__(self, texts: Iterable[Sequence[int]], labels: Sequence[int]) -> None:
-        ids, self._offsets = array("i"), array("q", [0])
-        for text in texts:
-            ids.extend(text)
-            self._offsets.append(len(ids))
-        if len(labels) != len(self):
-            raise ValueError(f"TokenDataset: got {len(self)} texts and {len(labels)} labels")
-        self._ids = torch.from_numpy(np.asarray(ids))
-        self._labels = labels
+class TokenDataset(Dataset[tuple[Tensor, Tensor]]):
+    """(token ids, label) for each text."""
+
+    def __init__(self, texts: EncodedTexts, labels: Sequence[float] | Tensor) -> None:
+        if len(labels) != len(texts):
+            raise ValueError(f"TokenDataset: got {len(texts)} texts and {len(labels)} labels")
+        self.texts, self.labels = texts, torch.as_tensor(labels)
 
     def __len__(self) -> int:
-        return len(self._offsets) - 1
+        return len(self.texts)
 
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        index = range(len(self))[index]
-        return self._ids[self._offsets[index] : self._offsets[index + 1]], self._labels[index]
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        return self.texts[index], self.labels[index]
+
+    def batch(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """What `pad_batch` gives for these samples, in one step."""
+        return *self.texts.padded(rows), self.labels[rows]
 
 
-def pad_batch(samples: Sequence[tuple[Tensor, int]]) -> tuple[Tensor, Tensor, Tensor]:
-    """A DataLoader's `collate_fn`: (tokens padded to the longest, lengths, labels)."""
+def pad_batch(
+    samples: Sequence[tuple[Any, Any]], length: int | None = None, padding_value: int = 0
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A `collate_fn`: (tokens, lengths, labels), padded to `length` or to the longest text."""
     texts, labels = zip(*samples, strict=True)
-    tokens = pad_sequence(list(texts), batch_first=True).long()
-    return tokens, torch.tensor([len(text) for text in texts]), torch.tensor(labels)
+    return *_joined(texts).padded(None, length, padding_value), torch.stack(
+        [torch.as_tensor(x) for x in labels]
+    )
+
+
+def to_tensor(
+    input: Sequence[Any], padding_value: int | None = None, dtype: torch.dtype = torch.long
+) -> Tensor:
+    """From a list of ids, or a list of such lists, which `padding_value` pads to their longest."""
+    if not input or not isinstance(input[0], Sequence):
+        return torch.tensor(input, dtype=torch.long)  # torchtext ignores dtype here
+    if padding_value is None:
+        return torch.tensor(input, dtype=dtype)
+    return _joined(input).padded(padding_value=padding_value)[0].to(dtype)
+
+
+def _joined(texts: Sequence[Any]) -> EncodedTexts:
+    ids = torch.cat([torch.as_tensor(text, dtype=torch.int64) for text in texts])
+    return EncodedTexts(ids, torch.tensor([len(text) for text in texts]))

@@ -1,69 +1,107 @@
-"""Reads columns from CSV files, as spreadsheets save them and people type them."""
+"""Reads columns from CSV, TSV and JSON Lines, as spreadsheets save them and people type them."""
 
 import csv
 import io
+import json
 from collections.abc import Iterator, Sequence
-from itertools import islice
-from pathlib import Path
+from typing import Any
 
 from torchx_ops.errors import InputError
 
-_DELIMITERS = ",;\t"
+Rows = list[tuple[int, list[str]]]  # each row's first line, and its named cells
+
+_DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 20
 
 
-def decode(name: object, content: bytes) -> str:
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{name}, line {line}: not UTF-8 text; save it as UTF-8") from None
+class NoHeaderError(InputError):
+    pass
 
 
-def read_columns(path: Path, names: Sequence[str]) -> list[list[str]]:
-    """The named cells of each row that is not blank. The header may be in any letter case."""
+def _key(name: str) -> str:
+    return name.strip().casefold()
+
+
+def _positions(where: str, header: Sequence[str], names: Sequence[str]) -> list[int] | None:
+    keys = [_key(cell) for cell in header]
+    if not all(_key(name) in keys for name in names):
+        return None
+    for name in names:
+        if keys.count(_key(name)) > 1:
+            raise InputError(f"{where}: two columns are named {name!r}")
+    return [keys.index(_key(name)) for name in names]
+
+
+def _wanted(names: Sequence[str]) -> str:
+    return f"{'columns' if names[1:] else 'a column'} named {' and '.join(map(repr, names))}"
+
+
+def delimited_rows(source: object, text: str, names: Sequence[str], has_title: bool = True) -> Rows:
+    """The rows that are not blank. The header may be in any letter case, and below a title."""
     csv.field_size_limit(2**31 - 1)
-    lines = io.StringIO(decode(path, path.read_bytes()), newline="").readlines()
-    start, delimiter, header = _find_header(path, lines, names)
-    columns = [header.index(name) for name in names]
+    lines = io.StringIO(text, newline="").readlines()
+    start, delimiter, header, columns = _find_header(
+        source, lines[: 1 + _MAX_TITLE_LINES * has_title], names
+    )
+    width = len(header)
+    try:
+        parsed = list(_parse(source, lines, start + 1, delimiter, width, csv.QUOTE_MINIMAL))
+    except InputError:
+        if delimiter != "\t":
+            raise
+        # Programs often write TSV with no quoting, where a text may start with a quotation.
+        parsed = list(_parse(source, lines, start + 1, delimiter, width, csv.QUOTE_NONE))
     rows = []
-    for line, cells in _parse(path, lines, start + 1, delimiter, len(header)):
-        if len(header) == 1 and len(cells) > 1:
+    for line, cells in parsed:
+        if width == 1 and len(cells) > 1:
             cells = [delimiter.join(cells)]  # with one column, nobody quotes commas
         # A lone "" is how a one-column file holds an empty cell.
-        if not "".join(cells).strip() and not (cells == [""] and len(header) == 1):
+        if not "".join(cells).strip() and not (cells == [""] and width == 1):
             continue
-        if len(cells) <= max(columns) or "".join(cells[len(header) :]).strip():
-            raise InputError(
-                f"{path}, line {line}: {len(cells)} cells, but the header has {len(header)}; "
-                f"a text that holds {delimiter!r} needs double quotes around it"
+        if cells == header and width > 1:  # where two files were joined
+            continue
+        if len(cells) <= max(columns) or "".join(cells[width:]).strip():
+            advice = f"; a text that holds {delimiter!r} needs double quotes around it" * (
+                len(cells) > width
             )
-        rows.append([cells[column] for column in columns])
+            raise InputError(
+                f"{source}, line {line}: {len(cells)} cells, but the header has {width}{advice}"
+            )
+        rows.append((line, [cells[column] for column in columns]))
     return rows
 
 
-def _find_header(path: Path, lines: list[str], names: Sequence[str]) -> tuple[int, str, list[str]]:
-    for index, line in enumerate(islice(lines, _MAX_TITLE_LINES + 1)):
+def _find_header(
+    source: object, lines: list[str], names: Sequence[str]
+) -> tuple[int, str, list[str], list[int]]:
+    for index, line in enumerate(lines):
         for delimiter in _DELIMITERS:
-            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-            header = [cell.strip().lower() for cell in cells]
-            if not all(name in header for name in names):
-                continue
-            for name in names:
-                if header.count(name) > 1:
-                    raise InputError(f"{path}, line {index + 1}: two columns are named {name!r}")
-            return index, delimiter, header
-    wanted = " and ".join(map(repr, names))
-    found = f"it starts with {lines[0].strip()[:80]!r}" if lines else "it is empty"
-    raise InputError(f"{path}: no header row with a column named {wanted}; {found}")
+            header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            if columns := _positions(f"{source}, line {index + 1}", header, names):
+                return index, delimiter, header, columns
+    first = next((line.strip() for line in lines if line.strip()), None)
+    if first is None:
+        raise NoHeaderError(f"{source}: the file is empty")
+    flags = (
+        "--text-column and --label-column name others"
+        if names[1:]
+        else "--text-column names another"
+    )
+    raise NoHeaderError(
+        f"{source}: no header row with {_wanted(names)} ({flags}); it starts with {first[:80]!r}"
+    )
 
 
 def _parse(
-    path: Path, lines: list[str], start: int, delimiter: str, columns: int
+    source: object, lines: list[str], start: int, delimiter: str, columns: int, quoting: Any
 ) -> Iterator[tuple[int, list[str]]]:
     """Each row from `start` on, with the number of its first line."""
     reader = csv.reader(
-        lines[start:], delimiter=delimiter, skipinitialspace=columns > 1, strict=True
+        lines[start:],
+        delimiter=delimiter,
+        skipinitialspace=columns > 1,
+        quoting=quoting,
+        strict=True,
     )
     line = start + 1
     try:
@@ -72,6 +110,43 @@ def _parse(
             line = start + 1 + reader.line_num
     except csv.Error as error:
         raise InputError(
-            f"{path}, line {line}: a cell's double quotes do not pair up ({error}); "
+            f"{source}, line {line}: a cell's double quotes do not pair up ({error}); "
             'put quotes around the whole cell, and write "" for one inside it'
         ) from None
+
+
+def json_rows(source: object, text: str, names: Sequence[str]) -> Rows:
+    """One object on each line that is not blank. A number or a bool becomes its text."""
+    rows = []
+    for line, content in enumerate(text.split("\n"), 1):
+        if not content.strip():
+            continue
+        where = f"{source}, line {line}"
+        try:
+            record = json.loads(content, parse_int=str, parse_float=str, strict=False)
+        except (ValueError, RecursionError) as error:
+            raise InputError(
+                f"{where}: not a JSON object on one line ({getattr(error, 'msg', 'too deep')})"
+            ) from None
+        if not isinstance(record, dict):
+            raise InputError(f"{where}: not a JSON object; JSON Lines has one on each line")
+        if not (columns := _positions(where, list(record), names)):
+            raise InputError(
+                f"{where}: needs {_wanted(names)}, and has {', '.join(record)[:80] or 'none'}"
+            )
+        values = list(record.values())
+        rows.append(
+            (
+                line,
+                [_as_cell(where, name, values[i]) for name, i in zip(names, columns, strict=True)],
+            )
+        )
+    return rows
+
+
+def _as_cell(where: str, name: str, value: object) -> str:
+    if isinstance(value, list | dict):
+        raise InputError(
+            f"{where}: {name!r} must be one string or number, got a {type(value).__name__}"
+        )
+    return value if isinstance(value, str) else json.dumps(value) if isinstance(value, bool) else ""

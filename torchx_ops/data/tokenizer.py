@@ -1,18 +1,34 @@
-# The order matters: a quote inside "<br />" is deleted before the tag is looked for.
-_REPLACEMENTS = (
-    ("'", " ' "),
-    ('"', ""),
-    (".", " . "),
-    ("<br />", " "),
-    *((mark, f" {mark} ") for mark in ",()!?"),
-    (";", " "),
-    (":", " "),
-)
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torchx_ops import _text
+
+Tokenize = Callable[[str], list[str]]
+RULES = _text.Rule.__members__
 
 
-def basic_english(text: str) -> list[str]:
-    """The tokens that torchtext's tokenizer of this name gives."""
-    text = text.lower()
-    for old, new in _REPLACEMENTS:
-        text = text.replace(old, new)
-    return text.split()
+@dataclass(frozen=True)
+class Tokenizer:
+    """One of the compiled rules, which `encode` and `count_tokens` run on whole batches."""
+
+    name: str
+
+    def __call__(self, text: str) -> list[str]:
+        return _text.tokenize(text, RULES[self.name])
+
+
+def get_tokenizer(tokenizer: str | Tokenize | None, language: str = "en") -> Tokenize:
+    """None splits on whitespace, and a callable is returned as it is.
+
+    "basic_english" is torchtext's. The tokens of "characters" and "words" join back into the text.
+    """
+    if callable(tokenizer):
+        return tokenizer
+    name = "whitespace" if tokenizer is None else tokenizer
+    if name not in RULES:
+        raise ValueError(
+            f"get_tokenizer: needs one of {', '.join(RULES)} or a callable, got {name!r}"
+        )
+    if name == "basic_english" and language != "en":
+        raise ValueError(f"get_tokenizer: basic_english is for the language 'en', got {language!r}")
+    return Tokenizer(name)

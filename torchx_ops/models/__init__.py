@@ -1,6 +1,8 @@
-"""Ready-made models on the fused kernels."""
+"""Whole models on the fused kernels."""
 
+from torchx_ops.models.gpt import GPT
 from torchx_ops.models.lstm_classifier import LSTMClassifier
+from torchx_ops.models.recurrent_language_model import RecurrentLanguageModel
 from torchx_ops.models.transformer_classifier import TransformerClassifier
 
-__all__ = ["LSTMClassifier", "TransformerClassifier"]
+__all__ = ["GPT", "LSTMClassifier", "RecurrentLanguageModel", "TransformerClassifier"]

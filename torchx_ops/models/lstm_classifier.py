@@ -1,6 +1,7 @@
 from torch import Tensor, nn
 
 from torchx_ops.nn.layout import layout_for
+from torchx_ops.nn.plain import is_plain
 from torchx_ops.nn.recurrent import LSTM
 
 
@@ -34,5 +35,9 @@ class LSTMClassifier(nn.Module):
                 f"LSTMClassifier: tokens must be (batch, width), got {tuple(tokens.shape)}"
             )
         layout = layout_for("LSTMClassifier", lengths, tokens)
-        _, (h, _) = self.lstm.encode_tokens(self.words(layout.pack(tokens)), layout)
+        x = self.words(layout.pack(tokens))
+        if is_plain(self.lstm, LSTM):
+            _, (h, _) = self.lstm.encode_tokens(x, layout)
+        else:  # its hooks must run
+            _, (h, _) = self.lstm(layout.unpack(x), lengths=lengths)
         return self.head(h[-1])

@@ -20,6 +20,10 @@ _WEIGHT_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr", "w
 _SUFFIXES = ("", "_reverse")
 
 
+def _permuted(state: Tensor, order: Tensor | None) -> Tensor:
+    return state if order is None else state.index_select(1, order)
+
+
 class _Recurrent(nn.RNNBase):
     peephole = False
     reset_before = False
@@ -88,7 +92,7 @@ class _Recurrent(nn.RNNBase):
         layout = Packed(torch.arange(batch, device=sizes.device)[:, None] < sizes, x.device)
         step_starts = F.pad(sizes.cumsum(0), (1, 0)).to(x.device, non_blocking=True)
         index = step_starts[layout.columns] + layout.rows
-        states = [self.permute_hidden(state, order) for state in self._states(states, (batch,), x)]
+        states = [_permuted(state, order) for state in self._states(states, (batch,), x)]
         output, states = self.encode_tokens(x.index_select(0, index), layout, states)
         output = output.index_select(
             0,
@@ -97,7 +101,7 @@ class _Recurrent(nn.RNNBase):
             ),
         )
         return PackedSequence(output, sizes, order, inverse_order), [
-            self.permute_hidden(state, inverse_order) for state in states
+            _permuted(state, inverse_order) for state in states
         ]
 
     def _check_input(self, x: Tensor, ranks: tuple[int, ...]) -> None:
@@ -150,6 +154,10 @@ class LSTM(_Recurrent):
 
     With `peephole`, the gates see the cell state through `weight_peephole_l{k}`.
     """
+
+    get_expected_cell_size = nn.LSTM.get_expected_cell_size
+    check_forward_args: Any = nn.LSTM.check_forward_args
+    permute_hidden: Any = nn.LSTM.permute_hidden
 
     def __init__(
         self,

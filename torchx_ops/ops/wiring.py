@@ -35,8 +35,9 @@ def in_forward_mode() -> bool:
 
 
 def _unwrapped(arg: Any) -> Any:
-    while isinstance(arg, Tensor) and torch._C._functorch.is_dead_tensor_wrapper(arg):
-        arg = torch._C._functorch.get_unwrapped(arg)
+    functorch: Any = torch._C._functorch
+    while isinstance(arg, Tensor) and functorch.is_dead_tensor_wrapper(arg):
+        arg = functorch.get_unwrapped(arg)
     return arg
 
 

@@ -14,6 +14,7 @@ namespace tx::cuda {
 char* shared_memory();
 void copy_async(void* shared, const void* global, bool real);
 void wait_for_copies();
+inline void prefetch(const void*) {}
 
 void load_matrices(uint32_t (&words)[4], const void* row);
 void load_matrices_transposed(uint32_t (&words)[4], const void* row);

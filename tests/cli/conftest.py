@@ -1,0 +1,16 @@
+import pytest
+
+from tests.cli.commands import train
+from tests.reviews import write_imdb
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_imdb(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="module")
+def run(data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    assert train(data, folder) == 0
+    return folder

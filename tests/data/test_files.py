@@ -1,0 +1,235 @@
+import functools
+import hashlib
+import http.server
+import io
+import shutil
+import tarfile
+import threading
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.reviews import write_imdb
+from torchx_ops.data import IMDB, imdb
+from torchx_ops.data.labelled import Reader, hold_out
+from torchx_ops.errors import InputError
+
+
+def read(folder, content, name="a.csv", **options):
+    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return Reader(**options).texts(folder / name)
+
+
+def examples(folder, content, name="a.csv", **options):
+    (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return Reader(**options).examples(folder / name)[0]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'id,text\n1,"a, b"\n2,"é\n""c"""\n3,\n',
+        '\ufeffID; Text \r\n1;a, b\r\n;\r\n\r\n2;"é\n""c"""\r\n3;',
+        'Reviews, 2026\n\ntext\tid\t\na, b\t1\n"é\n""c"""\t2\t\n\t3\n',
+        'id, text\r1, "a, b"\r2, "é\n""c"""\r3,\r',
+        'text\na, b\n\n"é\n""c"""\n""\n',
+    ],
+)
+def test_csv_as_people_save_it(content, tmp_path):
+    assert read(tmp_path, content) == ["a, b", 'é\n"c"', ""]
+
+
+def test_csv_cell_of_a_megabyte(tmp_path):
+    assert read(tmp_path, "text\n" + "x" * 2**20) == ["x" * 2**20]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "the file is empty"),
+        (b"id,review\n1,a\n", "column named 'text' .*it starts with 'id,review'"),
+        (b"text,Text\na,b\n", "line 1: two columns"),
+        (b'id,text\n1,"a\nb"\n2,c, d\n', "line 4: 3 cells, but the header has 2"),
+        (b"id,text\n1\n", "line 2: 1 cells"),
+        (b'text\na\n"b\nc\n', "line 3: .*quotes"),
+        ("text\na".encode("utf-16-le"), "NUL characters.*--encoding"),
+        (b"text\na\ncaf\xe9\n", "line 3: not UTF-8"),
+    ],
+)
+def test_csv_errors_name_the_cause(content, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        read(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options"),
+    [
+        ("a.csv", 'Label,TEXT\né,"""Hi"" there"\n 2 ,b\n', {}),
+        ("a.csv", 'label,text\ne\u0301,"""Hi"" there"\nlabel,text\n2,b', {}),
+        ("a.tsv", 'text\tlabel\n"Hi" there\té\nb\t2\n', {}),
+        (
+            "a.txt",
+            'text\tlabel\r\n"""Hi"" there"\té\r\nb\t2\r\n'.encode("utf-16"),
+            {"encoding": "utf-16"},
+        ),
+        (
+            "a.csv",
+            'Body;Class\n"""Hi"" there";é\nb;2'.encode("cp1252"),
+            {"encoding": "cp1252", "text_column": "body", "label_column": "CLASS"},
+        ),
+        (
+            "a.jsonl",
+            '\ufeff{"Text": "\\"Hi\\" there", "label": "é"}\r\n\n{"label": 2, "text": "b"}',
+            {},
+        ),
+    ],
+)
+def test_labelled_files(name, content, options, tmp_path):
+    assert examples(tmp_path, content, name, **options) == [('"Hi" there', "é"), ("b", "2")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "text,label\n", "no rows"),
+        ("a.csv", "text,label\na,x\nb, \n", "line 3: the label is empty"),
+        ("a.csv", "text,class\na,x\n", "--label-column"),
+        ("a.xlsx", "PK", "save it as CSV"),
+        ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"', "line 2: not a JSON object"),
+        ("a.json", '[{"text": "a", "label": 1}]', "line 1: not a JSON object"),
+        (
+            "a.jsonl",
+            '{"text": "a"}',
+            "line 1: needs columns named 'text' and 'label', and has text",
+        ),
+        ("a.jsonl", '{"text": "a", "label": null}', "line 1: the label is empty"),
+        ("a.jsonl", '{"text": "a", "label": [1]}', "line 1: 'label' must be one"),
+    ],
+)
+def test_labelled_errors_name_the_cause(name, content, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        examples(tmp_path, content, name)
+
+
+def test_plain_lines(tmp_path):
+    assert read(tmp_path, '"a", b\r\n\ntext\nc\u2028d\n', "a.txt") == ['"a", b', "text", "c\u2028d"]
+
+
+def test_held_out_share_is_seeded_and_stratified():
+    rows = [(str(i), label) for label, n in (("a", 90), ("b", 10), ("c", 1)) for i in range(n)]
+    train, test = hold_out(rows, 0.2, 1)
+    assert [label for _, label in test] == ["a"] * 18 + ["b"] * 2 and sorted(
+        train + test
+    ) == sorted(rows)
+    assert hold_out(rows, 0.2, 1)[1] == test != hold_out(rows, 0.2, 2)[1]
+
+
+def load(source):
+    return Reader().examples(source)
+
+
+def test_folder_per_class(tmp_path):
+    files = {"news/cats/1": "a", "news/cats/old/2.txt": "b", "news/dogs/3.md": "c"}
+    for name, text in {**files, "news/README": "", "news/dogs/.DS_Store": "\0"}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert (
+        load(tmp_path)
+        == load(tmp_path / "news")
+        == ([("a", "cats"), ("b", "cats"), ("c", "dogs")], None)
+    )
+    with pytest.raises(InputError, match="a folder of text files for each class"):
+        load(tmp_path / "news/dogs")
+
+
+@pytest.mark.parametrize("name", ["../evil.txt", "/evil.txt", "a/../../evil.txt"])
+def test_archive_path_that_escapes(name, tmp_path):
+    with (
+        tarfile.open(tmp_path / "a.tar", "w") as tar,
+        zipfile.ZipFile(tmp_path / "a.zip", "w") as zipped,
+    ):
+        tar.addfile(tarfile.TarInfo(name), io.BytesIO())
+        zipped.writestr(name, "")
+    for path in ("a.tar", "a.zip"):
+        with pytest.raises(InputError, match="escapes its folder"):
+            load(tmp_path / path)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_imdb(tmp_path / "data/aclImdb", per_class=12)
+
+
+def archive(folder, kind="gztar"):
+    return Path(shutil.make_archive(folder.parents[1] / "imdb", kind, folder.parent, folder.name))
+
+
+@pytest.mark.parametrize("kind", ["gztar", "tar", "zip"])
+def test_archive_equals_folder(folder, kind):
+    train, test = load(str(folder))
+    assert [label for _, label in train + test] == (["neg"] * 12 + ["pos"] * 12) * 2
+    assert train[0][0] == (folder / "train/neg/0_5.txt").read_text("utf-8")
+    assert load(str(archive(folder, kind))) == load(str(folder.parent)) == (train, test)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda x: x[: len(x) // 2], lambda x: x[:-8] + bytes(8), lambda x: b""]
+)
+def test_damaged_archive(folder, damage):
+    path = archive(folder)
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(InputError, match="undamaged"):
+        load(str(path))
+
+
+def test_torchtexts_imdb(folder):
+    train, test = IMDB(folder.parent)
+    assert [(text, imdb.LABELS[label - 1]) for label, text in train] == load(folder)[0]
+    assert sorted(IMDB(archive(folder), split="test")) == sorted(test)
+    shutil.rmtree(folder / "test")
+    with pytest.raises(InputError, match="no reviews in test"):
+        IMDB(folder)
+
+
+@pytest.fixture
+def requests(folder, tmp_path, monkeypatch):
+    """Serves the archive on loopback in place of the official one, and lists what is asked for."""
+    path, asked = archive(folder), []
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def log_request(self, *_):
+            asked.append(self.path)
+
+    server = http.server.HTTPServer(
+        ("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)
+    )
+    threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    monkeypatch.setattr(imdb, "URL", f"http://127.0.0.1:{server.server_port}/{path.name}")
+    monkeypatch.setattr(imdb, "SHA256", hashlib.sha256(path.read_bytes()).hexdigest())
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    yield asked
+    server.shutdown()
+    server.server_close()
+
+
+def test_downloads_once(folder, requests):
+    assert load("imdb") == load("imdb") == load(str(folder))
+    assert len(requests) == 1
+
+
+@pytest.mark.parametrize(("name", "message"), [("SHA256", "invalid hash"), ("URL", "404")])
+def test_failed_download_leaves_nothing(name, message, requests, tmp_path, monkeypatch):
+    monkeypatch.setattr(imdb, name, getattr(imdb, name)[:-1] + "x")
+    with pytest.raises(InputError, match=f"could not download.*{message}"):
+        load("imdb")
+    assert not list((tmp_path / "cache/torchx_ops").iterdir())
+
+
+def test_sample_holds_out_a_fixed_fifth():
+    train, test = load("imdb-sample")
+    positive = [sum(label == "pos" for _, label in part) for part in (train, test)]
+    assert (len(train), len(test), sum(positive)) == (20_000, 5_000, 12_500)
+    assert 2400 < positive[1] < 2600
+    assert load("imdb-sample")[1] == test

@@ -1,0 +1,79 @@
+"""The files of a folder or of an archive. Archives are read in memory, and never unpacked."""
+
+import lzma
+import os
+import re
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from torchx_ops.errors import InputError
+
+Parts = tuple[str, ...]
+
+ARCHIVE_SUFFIXES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+_LITTER = re.compile(r"\..*|__MACOSX|Thumbs\.db|desktop\.ini", re.IGNORECASE | re.DOTALL)
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError)
+
+
+def is_tree(path: Path) -> bool:
+    return path.is_dir() or path.name.lower().endswith(ARCHIVE_SUFFIXES)
+
+
+def read_tree(
+    path: Path, wanted: Callable[[Parts], bool] = lambda parts: True
+) -> list[tuple[Parts, bytes]]:
+    """Each file's path and content: by name for a folder, and as stored for an archive.
+
+    Hidden files, and those that an operating system leaves about, are passed over.
+    """
+    files = []
+    try:
+        for name, read in _entries(path):
+            parts = tuple(
+                part for part in name.replace("\\", "/").split("/") if part not in ("", ".")
+            )
+            if name.startswith(("/", "\\")) or ".." in parts:
+                raise InputError(f"{path}: the archive's path {name!r} escapes its folder")
+            if not any(map(_LITTER.fullmatch, parts)) and wanted(parts):
+                files.append((parts, read()))
+    except (*_DAMAGE, RuntimeError) as error:  # the last is a zip file's password
+        cause = getattr(error, "strerror", None) or "not an undamaged tar or zip archive"
+        raise InputError(f"{getattr(error, 'filename', None) or path}: {cause}") from None
+    return files
+
+
+def _entries(path: Path) -> Iterator[tuple[str, Callable[[], bytes]]]:
+    if path.is_dir():
+        for folder, folders, names in os.walk(path, onerror=_fail, followlinks=True):
+            folders[:] = sorted(name for name in folders if not _LITTER.fullmatch(name))
+            prefix = Path(folder).relative_to(path)
+            yield from (
+                (f"{prefix}/{name}", Path(folder, name).read_bytes) for name in sorted(names)
+            )
+    elif path.suffix.lower() == ".zip":
+        with zipfile.ZipFile(path) as archive:
+            for entry in archive.infolist():
+                if not entry.is_dir():
+                    yield entry.filename, partial(archive.read, entry)
+    else:
+        with tarfile.open(path) as tar:
+            for member in tar:
+                if not member.isdir():
+                    yield member.name, partial(_read_member, path, tar, member)
+            while tar.fileobj.read(1 << 20):  # gzip checks its checksum only at the very end
+                pass
+
+
+def _read_member(path: Path, tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:
+    content = tar.extractfile(member) if member.isfile() else None
+    if content is None:
+        raise InputError(f"{path}: {member.name!r} is a link or a device, not a file")
+    return content.read()
+
+
+def _fail(error: OSError) -> None:
+    raise error

@@ -1,0 +1,121 @@
+"""Reads users' texts, with or without labels, from any kind of file that the command takes."""
+
+import random
+import unicodedata
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchx_ops.data import imdb
+from torchx_ops.data.file_tree import Parts, is_tree, read_tree
+from torchx_ops.data.table import NoHeaderError, Rows, delimited_rows, json_rows
+from torchx_ops.data.text_file import decode, read_text
+from torchx_ops.errors import InputError
+
+Examples = list[tuple[str, str]]  # (text, label)
+
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
+_WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers", ".parquet")
+
+
+@dataclass(frozen=True)
+class Reader:
+    text_column: str | None = None
+    label_column: str = "label"
+    encoding: str = "utf-8"
+
+    def examples(self, source: str | Path) -> tuple[Examples, Examples | None]:
+        """All of a source's examples, or its training and test ones if it has both."""
+        path = Path(source)
+        if source == "imdb-sample" and not path.exists():
+            train, test = imdb.sample()
+            return train, test
+        if source == "imdb" and not path.exists():
+            path = imdb.locate()
+        if is_tree(path):
+            return self._examples_by_folder(path)
+        examples = []
+        for line, (text, label) in self._rows(
+            path, read_table(path, self.encoding), self.label_column
+        ):
+            if not label.strip():
+                raise InputError(f"{path}, line {line}: the label is empty")
+            examples.append((text, _clean(label)))
+        if not examples:
+            raise InputError(f"{path}: no rows")
+        return examples, None
+
+    def texts(self, path: Path) -> list[str]:
+        """A table's rows, a folder's files by path, or else the lines that are not blank."""
+        if is_tree(path):
+            return [
+                self._decode(path, parts, content) for parts, content in sorted(read_tree(path))
+            ]
+        content = read_table(path, self.encoding)
+        try:
+            return [text for _, (text,) in self._rows(path, content)]
+        except NoHeaderError:
+            if path.suffix.lower() in _TABLE_SUFFIXES or self.text_column or not content.strip():
+                raise
+        return [line for line in content.split("\n") if line.strip()]
+
+    def _rows(self, path: Path, content: str, *others: str) -> Rows:
+        names, suffix = (self.text_column or "text", *others), path.suffix.lower()
+        if suffix in _JSON_SUFFIXES or (
+            suffix not in _TABLE_SUFFIXES and content.lstrip().startswith('{"')
+        ):
+            return json_rows(path, content, names)
+        # In a list of plain lines, one that reads "text" is no header below a title.
+        has_title = bool(others or self.text_column) or suffix in _TABLE_SUFFIXES
+        return delimited_rows(path, content, names, has_title)
+
+    def _decode(self, root: Path, parts: Parts, content: bytes) -> str:
+        return decode(root.joinpath(*parts), content, self.encoding)
+
+    def _examples_by_folder(self, root: Path) -> tuple[Examples, Examples | None]:
+        # aclImdb's train/unsup holds reviews without labels.
+        files = sorted(read_tree(root, lambda parts: parts[-3:-1] != ("train", "unsup")))
+        skipped = 0
+        # Passes folders that only wrap the others.
+        while len({parts[skipped] for parts, _ in files}) == 1 and any(
+            len(parts) > skipped + 2 for parts, _ in files
+        ):
+            skipped += 1
+
+        def below(*folders: str) -> Examples:
+            start = skipped + len(folders)
+            return [
+                (self._decode(root, parts, content), _clean(parts[start]))
+                for parts, content in files
+                if parts[skipped:start] == folders and len(parts) > start + 1
+            ]
+
+        if train := below("train"):
+            return train, below("test") or None
+        if examples := below():
+            return examples, None
+        raise InputError(f"{root}: needs a folder of text files for each class")
+
+
+def read_table(path: Path, encoding: str) -> str:
+    if path.suffix.lower() in _WORKBOOK_SUFFIXES:
+        raise InputError(f"{path}: cannot read {path.suffix} files; save it as CSV")
+    return read_text(path, encoding)
+
+
+def _clean(label: str) -> str:
+    return unicodedata.normalize("NFC", label.strip()).encode(errors="replace").decode()
+
+
+def hold_out(examples: Examples, share: float, seed: int) -> tuple[Examples, Examples]:
+    """(train, test), with that share of each class in the second, and some of each in the first."""
+    rows_of = defaultdict(list)
+    for row, (_, label) in enumerate(examples):
+        rows_of[label].append(row)
+    generator, held = random.Random(seed), set()
+    for rows in rows_of.values():
+        held.update(generator.sample(rows, min(round(share * len(rows)), len(rows) - 1)))
+    return [x for row, x in enumerate(examples) if row not in held], [
+        examples[row] for row in sorted(held)
+    ]
