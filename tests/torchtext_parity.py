@@ -109,7 +109,7 @@ def compare(python, folder):
     others = OTHER_LANGUAGES + ["".join(generator.choices(pieces, k=60)) for _ in range(5000)]
     (folder / "texts.json").write_text(json.dumps([reviews, others]))
     lines = [
-        f"{word} {generator.gauss(0, 1):.6f} {generator.random():e}\n"
+        f"{word} {generator.gauss(0, 1):.6f} {generator.random():e} -2\n"
         for word in " ".join(OTHER_LANGUAGES).lower().split(" ")
     ]
     (folder / "vectors.txt").write_text("".join(lines), "utf-8")

@@ -42,7 +42,7 @@ TEXTS = st.lists(st.sampled_from(AWKWARD) | st.text(st.characters(), max_size=4)
 
 
 def basic_english(text):
-    """The rule in its documented order: a quote inside "<br />" goes before the tag is looked for."""
+    """The order matters: a quote inside "<br />" goes before the tag is looked for."""
     text = (
         text.lower().replace("'", " ' ").replace('"', "").replace(".", " . ").replace("<br />", " ")
     )
