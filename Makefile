@@ -6,7 +6,7 @@ NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -
 # Two test processes share the cores, so idle threads must sleep and not spin.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2
 
-.PHONY: build demo test test-full gpu-check torchtext-parity lint format benchmark
+.PHONY: build demo test test-full gpu-check compat torchtext-parity lint format benchmark
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -30,6 +30,9 @@ test-full: build
 gpu-check:
 	$(PYTHON) -m tests.gpu_check
 
+compat: build
+	$(BIN)/python -m tests.compat
+
 # torchtext 0.18 runs only beside torch 2.3, so it gets an environment of its own.
 TORCHTEXT_VENV ?= build/torchtext
 torchtext-parity: build
@@ -50,4 +53,4 @@ format: $(VENV)/.installed
 
 benchmark: build
 	$(BIN)/python -m pip install --quiet --no-build-isolation --editable '.[benchmark]'
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks --chart docs/speed.svg

@@ -61,7 +61,7 @@ def torch_folder() -> Path:
 def compiler() -> tuple[str, ...]:
     command = shlex.split(os.environ.get("CXX", "c++"))
     if not shutil.which(command[0]):
-        sys.exit(f"no C++ compiler named {command[0]}: install GCC or Clang, or set CXX")
+        sys.exit(f"no C++ compiler named {command[0]}: install GCC 12+ or Clang 14+, or set CXX")
     return tuple(command)
 
 

@@ -3,10 +3,23 @@
 import argparse
 import re
 from functools import partial
+from pathlib import Path
 
 import torch
 
-from benchmarks import attention, gpu, histogram, measure, models, pad, pairs, recurrent, row_ops
+from benchmarks import (
+    accelerate,
+    attention,
+    chart,
+    gpu,
+    histogram,
+    measure,
+    models,
+    pad,
+    pairs,
+    recurrent,
+    row_ops,
+)
 from benchmarks.workload import CLONE, OURS, Workload
 from torchx_ops.ops.library import INSTRUCTION_SET
 
@@ -19,6 +32,7 @@ WORKLOADS = {
         **pairs.WORKLOADS,
         **pad.WORKLOADS,
         **histogram.WORKLOADS,
+        **accelerate.WORKLOADS,
     },
     "cuda": gpu.WORKLOADS,
 }
@@ -37,7 +51,8 @@ def check(workload: Workload) -> None:
                 raise SystemExit(f"result {index} differs from that of {name} by {error:.1e}")
 
 
-def report(name: str, workload: Workload, device: str, budget: float) -> None:
+def report(name: str, workload: Workload, device: str, budget: float) -> float:
+    """Prints the workload's rows, and gives its speed-up over the fastest peer."""
     calls = {who: partial(run, workload.dropout) for who, run in workload.contenders.items()}
     seconds = measure.interleaved_seconds(calls, budget)
     megabytes = {who: measure.peak_bytes(call, device) / 1e6 for who, call in calls.items()}
@@ -53,6 +68,7 @@ def report(name: str, workload: Workload, device: str, budget: float) -> None:
         memory = f"{megabytes[OURS]:,.0f} / {megabytes[peer]:,.0f}"
         print_row(*lead, peer, duration(time), f"{time / ours:.2f}×", verdict, memory)
         lead = [""] * len(lead)
+    return min(time for peer, time in seconds.items() if not peer.startswith(OURS)) / ours
 
 
 def duration(seconds: float) -> str:
@@ -68,6 +84,7 @@ def main() -> None:
     parser.add_argument("pattern", nargs="?", default="", help="runs the workloads that match it")
     parser.add_argument("--seconds", type=float, default=4, help="least time for each workload")
     parser.add_argument("--device", choices=WORKLOADS, default="cpu")
+    parser.add_argument("--chart", type=Path, help="an SVG file for the headline ratios")
     options = parser.parse_args()
     device, workloads = options.device, WORKLOADS[options.device]
     names = [name for name in workloads if re.search(options.pattern, name)]
@@ -80,12 +97,15 @@ def main() -> None:
     print(f"ceilings: {flops / 1e9:,.0f} GFLOP/s in float32, {copying / 1e9:,.0f} GB/s\n")
     print_row(*COLUMNS)
     print_row(*["---"] * len(COLUMNS))
+    speed_ups = {}
     for name in names:
         torch.manual_seed(0)
         with torch.device(device):
             workload = workloads[name]()
         check(workload)
-        report(name, workload, device, options.seconds)
+        speed_ups[name] = report(name, workload, device, options.seconds)
+    if options.chart:
+        chart.draw(speed_ups, options.chart)
 
 
 if __name__ == "__main__":

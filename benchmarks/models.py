@@ -7,8 +7,7 @@ from torch import Tensor, nn
 import torchx_ops as tx
 from benchmarks.plain_classifier import PlainClassifier
 from benchmarks.plain_gpt import PlainGPT
-from benchmarks.workload import OURS, Contender, Workload, imdb_batch, imdb_lengths
-from torchx_ops.ops.lengths import real_positions
+from benchmarks.workload import OURS, Contender, Workload, imdb_batch
 from torchx_ops.training import loop
 from torchx_ops.training.tasks import Batch
 
@@ -46,33 +45,6 @@ def reference_step() -> Workload:
     )
 
 
-def encoder(training: bool) -> Workload:
-    lengths = imdb_lengths(16)
-    real = real_positions(lengths, 512)
-    src, grad = torch.randn(2, 16, 512, 256)
-
-    def contender(package: object, **options: Tensor) -> Contender:
-        torch.manual_seed(0)
-        layer = package.TransformerEncoderLayer(256, 8, 1024, batch_first=True)
-        model = package.TransformerEncoder(layer, 4)
-
-        def run(p: float) -> Sequence[Tensor]:
-            with torch.set_grad_enabled(training):
-                output = model.train(p > 0)(src, **options)[real]
-            if not training:
-                return [output]
-            return output, *torch.autograd.grad(output, model.parameters(), grad[real])
-
-        return run
-
-    contenders = {
-        OURS: contender(tx.nn, lengths=lengths),
-        "ours with a mask": contender(tx.nn, src_key_padding_mask=~real),
-        "torch.nn": contender(nn, src_key_padding_mask=~real),
-    }
-    return Workload(contenders, 0.1 * training, targets={"torch.nn": 1})
-
-
 def gpt_step(batch_size: int = 16) -> Workload:
     model = tx.models.GPT(65, width=384, layers=6, heads=6, max_length=256, dropout=0.2)
     batch = tuple(torch.randint(65, (2, batch_size, 256)))
@@ -93,6 +65,4 @@ def gpt_step(batch_size: int = 16) -> Workload:
 WORKLOADS = {
     "character GPT training step, batch 16": gpt_step,
     "reference training step": reference_step,
-    "TransformerEncoder, IMDB lengths, training": lambda: encoder(True),
-    "TransformerEncoder, IMDB lengths, inference": lambda: encoder(False),
 }

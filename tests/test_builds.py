@@ -52,6 +52,25 @@ def test_emulated_kernels_under_address_sanitizer():
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[:6000]
 
 
+def test_libraries_import_only_torchs_stable_abi():
+    libraries = list((native_build.ROOT / "torchx_ops").glob("*.so"))
+    for library in libraries:
+        listing = subprocess.check_output(["nm", "-DC", "--undefined-only", library], text=True)
+        assert not re.findall(r"\b(?:at|c10|torch|caffe2)::\w+", listing)
+        assert ("aoti_torch_" in listing) != library.name.startswith("_text")
+    assert len(libraries) > 1
+
+
+def test_missing_compiler_is_explained():
+    result = python("setup.py", "--version", CXX="no-such-compiler")
+    assert "no C++ compiler named no-such-compiler: install" in result.stderr
+
+
+def test_old_torch_is_explained():
+    result = python("-c", "import torch; torch.__version__ = '2.9.1'; import torchx_ops")
+    assert "needs torch 2.11 or newer, got 2.9.1" in result.stderr
+
+
 def test_gpu_check_reports_each_step_and_keeps_its_time_limit():
     stages = [{"build": ["true"]}, {"a": ["false"], "b": ["no-such-tool"], "c": ["sleep", "60"]}]
     verdicts = [verdict for _, verdict, _ in gpu_check.run(stages, 2)]

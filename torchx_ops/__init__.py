@@ -1,6 +1,8 @@
 """Fused PyTorch operators for sequence models that never compute on padding."""
 
 from torchx_ops import data, models, nn
+from torchx_ops.drop_in.accelerate import accelerate, acceleration_report
+from torchx_ops.drop_in.hugging_face import register_transformers
 from torchx_ops.ops.attention import attention
 from torchx_ops.ops.cmul import cmul
 from torchx_ops.ops.dropout import dropout
@@ -14,6 +16,8 @@ from torchx_ops.ops.varlen_attention import varlen_attention
 
 __version__ = "0.1.0"
 __all__ = [
+    "accelerate",
+    "acceleration_report",
     "attention",
     "cmul",
     "data",
@@ -25,6 +29,7 @@ __all__ = [
     "models",
     "nn",
     "pad",
+    "register_transformers",
     "rope",
     "varlen_attention",
 ]

@@ -113,6 +113,14 @@ def test_overwriting_touches_only_a_runs_own_files(data, run, tmp_path, capsys):
     assert "is not a run" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("name", ["run.json", "metrics.jsonl", "checkpoint-500.safetensors"])
+@pytest.mark.parametrize("flag", ["--resume", "--overwrite"])
+def test_other_programs_files_are_no_run(name, flag, data, tmp_path, capsys):
+    (tmp_path / name).write_text("{}")
+    assert train(data, tmp_path, flag) == 1
+    assert "is not a run" in one_line(capsys) and files(tmp_path) == {name: b"{}"}
+
+
 def test_two_trainings_cannot_share_a_folder(data, tmp_path, capsys):
     with run_folder.claim(tmp_path, False, False):
         assert train(data, tmp_path) == 1

@@ -90,7 +90,8 @@ def test_damaged_run(name, damage, message, run, tmp_path, capsys):
     assert message in one_line(capsys)
 
 
-def test_accents_may_be_decomposed(run):
+def test_accents_may_be_decomposed_and_quotes_curly(run):
+    assert predict(run, ["it\u2019s \u201cdull\u201d"]) == predict(run, ['it\'s "dull"'])
     composed, decomposed, unknown = predict(run, ["café", "cafe\u0301", "cafx"])
     assert composed[1] == pytest.approx(decomposed[1]) != unknown[1]
 
@@ -146,6 +147,8 @@ def test_own_table_and_labels(options, table, subwords_file, tmp_path, capsys):
     [
         ("", "", "the file is empty"),
         ("text,label\na,x\na,x\n", "", "at least two classes"),
+        ("text,label\na,x\na,X\n", "", "'X' and 'x' look like one class"),
+        ("text,label\na,x\nb,X\n", "--exact-labels", "no token occurs twice"),
         ("text,label\na,x\nb,y\n", "", "no token occurs twice"),
         ("text,label\na,x\na,y\n", "--num-classes 3", "does not fit the 2 labels"),
         ("text,label\na,x\na,y\n", "--test {data}", "test label 'neg' is on no training text"),

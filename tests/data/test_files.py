@@ -95,6 +95,7 @@ def test_labelled_files(name, content, options, tmp_path):
         ("a.csv", "text,label\n", "no rows"),
         ("a.csv", "text,label\na,x\nb, \n", "line 3: the label is empty"),
         ("a.csv", "text,class\na,x\n", "--label-column"),
+        ("a.csv", "text,label,note\na,x,\nb, c,x,\nd,y,", "line 3: 4 cells"),
         ("a.xlsx", "PK", "save it as CSV"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{"text": "b"', "line 2: not a JSON object"),
         ("a.json", '[{"text": "a", "label": 1}]', "line 1: not a JSON object"),
@@ -112,7 +113,16 @@ def test_labelled_errors_name_the_cause(name, content, message, tmp_path):
         examples(tmp_path, content, name)
 
 
+def test_stray_quotes_in_tsv_swallow_no_rows(tmp_path):
+    rows = examples(tmp_path, 'label\ttext\na\t"Great\nb\tbad\na\t12"\n', "a.tsv")
+    assert rows == [('"Great', "a"), ("bad", "b"), ('12"', "a")]
+
+
 def test_plain_lines(tmp_path):
+    assert read(tmp_path, "Call, text, or write\na, b, c", "a.txt") == [
+        "Call, text, or write",
+        "a, b, c",
+    ]
     assert read(tmp_path, '"a", b\r\n\ntext\nc\u2028d\n', "a.txt") == ['"a", b', "text", "c\u2028d"]
 
 
@@ -181,6 +191,26 @@ def test_damaged_archive(folder, damage):
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(InputError, match="undamaged"):
         load(str(path))
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda x: x[:5000], lambda x: x[:4608] + b"?" * 2048 + x[6656:]]
+)
+def test_damaged_tar_loses_no_rows_silently(folder, damage):
+    path = archive(folder, "tar")
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(InputError, match="undamaged"):
+        load(path)
+
+
+def test_splits_in_any_case_and_a_class_named_train(folder):
+    expected = load(folder)
+    shutil.rmtree(folder / "train/unsup")
+    (folder / "train").rename(folder / "Train")
+    (folder / "test").rename(folder / "val")
+    assert load(folder) == expected
+    (folder / "val").rename(folder / "bus")
+    assert {label for _, label in load(folder)[0]} == {"Train", "bus"}
 
 
 def test_torchtexts_imdb(folder):

@@ -26,6 +26,7 @@ _OPTIONS: dict[str, tuple[Any, str]] = {
     "feedforward": (COUNT, "width of the feed-forward layer"),
     "dropout": (SHARE, "dropout probability"),
     "positions": (["learned", "rotary"], "how the model knows where a token stands"),
+    "exact_labels": (bool, "keep labels apart that differ only in letter case"),
     "num_classes": (
         COUNT,
         "1 trains two classes with sigmoid cross-entropy (the number of labels)",
@@ -36,6 +37,7 @@ _TASKS: dict[str, dict[str, Any]] = {
     "classifier": {
         "epochs": None,
         "num_classes": None,
+        "exact_labels": None,
         "batch_size": 64,
         "max_length": 512,
         "test_share": 0.2,
@@ -86,6 +88,8 @@ def add_settings(parser: argparse.ArgumentParser, task: str) -> None:
             if isinstance(kind, list)
             else {"type": kind, "metavar": "NAME" if kind is str else "N"}
         )
+        if kind is bool:
+            parsing = {"action": "store_const", "const": True}
         parser.add_argument(
             _flag(name), **parsing, help=meaning if shown is None else f"{meaning} ({shown})"
         )

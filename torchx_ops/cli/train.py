@@ -151,4 +151,6 @@ def _verdict(prepared: Preparation, last: Record) -> str:
         return f"test accuracy: {last['test_accuracy']:.2%}"
     per_token = last["test_loss"]
     per_character = per_token * (last["test_count"] + 1) / prepared.test_characters
-    return f"validation loss: {per_token:.3f} nats a token, {per_character:.3f} nats a character"
+    verdict = f"validation loss: {per_token:.3f} nats a token, {per_character:.3f} nats a character"
+    unknown = f" (too low: {prepared.test_unknown:.1%} of the tokens were scored as <unk>)"
+    return verdict + unknown * (prepared.test_unknown >= 0.001)

@@ -58,14 +58,23 @@ def _entries(path: Path) -> Iterator[tuple[str, Callable[[], bytes]]]:
         with zipfile.ZipFile(path) as archive:
             for entry in archive.infolist():
                 if not entry.is_dir():
-                    yield entry.filename, partial(archive.read, entry)
+                    yield _name_of(entry), partial(archive.read, entry)
     else:
         with tarfile.open(path) as tar:
             for member in tar:
                 if not member.isdir():
                     yield member.name, partial(_read_member, path, tar, member)
-            while tar.fileobj.read(1 << 20):  # gzip checks its checksum only at the very end
-                pass
+            # Tarfile takes a damaged or missing header for the end, which must be zeros. And gzip
+            # checks its checksum only there.
+            rest = iter(partial(tar.fileobj.read, 1 << 20), b"")
+            if {bool(block.strip(b"\0")) for block in rest} != {False}:
+                raise tarfile.ReadError
+
+
+def _name_of(entry: zipfile.ZipInfo) -> str:
+    """Zip on Linux and macOS writes UTF-8 names without the flag that says so."""
+    unflagged = entry.create_system == 3 and not entry.flag_bits & 0x800
+    return entry.filename.encode("cp437").decode(errors="replace") if unflagged else entry.filename
 
 
 def _read_member(path: Path, tar: tarfile.TarFile, member: tarfile.TarInfo) -> bytes:

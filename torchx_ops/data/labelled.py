@@ -8,12 +8,13 @@ from pathlib import Path
 
 from torchx_ops.data import imdb
 from torchx_ops.data.file_tree import Parts, is_tree, read_tree
-from torchx_ops.data.table import NoHeaderError, Rows, delimited_rows, json_rows
+from torchx_ops.data.table import Rows, delimited_rows, json_rows
 from torchx_ops.data.text_file import decode, read_text
 from torchx_ops.errors import InputError
 
 Examples = list[tuple[str, str]]  # (text, label)
 
+_TEST_SPLITS = ("test", "val", "valid", "validation", "dev")
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".tab")
 _WORKBOOK_SUFFIXES = (".xlsx", ".xls", ".ods", ".numbers", ".parquet")
@@ -53,12 +54,13 @@ class Reader:
                 self._decode(path, parts, content) for parts, content in sorted(read_tree(path))
             ]
         content = read_table(path, self.encoding)
-        try:
+        if not content.strip():
+            raise InputError(f"{path}: the file is empty")
+        lines = [line for line in content.split("\n") if line.strip()]
+        is_table = self.text_column or path.suffix.lower() in (*_TABLE_SUFFIXES, *_JSON_SUFFIXES)
+        if is_table or lines[0].startswith('{"') or "text" in lines[0].casefold().split("\t"):
             return [text for _, (text,) in self._rows(path, content)]
-        except NoHeaderError:
-            if path.suffix.lower() in _TABLE_SUFFIXES or self.text_column or not content.strip():
-                raise
-        return [line for line in content.split("\n") if line.strip()]
+        return lines
 
     def _rows(self, path: Path, content: str, *others: str) -> Rows:
         names, suffix = (self.text_column or "text", *others), path.suffix.lower()
@@ -66,9 +68,7 @@ class Reader:
             suffix not in _TABLE_SUFFIXES and content.lstrip().startswith('{"')
         ):
             return json_rows(path, content, names)
-        # In a list of plain lines, one that reads "text" is no header below a title.
-        has_title = bool(others or self.text_column) or suffix in _TABLE_SUFFIXES
-        return delimited_rows(path, content, names, has_title)
+        return delimited_rows(path, content, names)
 
     def _decode(self, root: Path, parts: Parts, content: bytes) -> str:
         return decode(root.joinpath(*parts), content, self.encoding)
@@ -76,26 +76,34 @@ class Reader:
     def _examples_by_folder(self, root: Path) -> tuple[Examples, Examples | None]:
         # aclImdb's train/unsup holds reviews without labels.
         files = sorted(read_tree(root, lambda parts: parts[-3:-1] != ("train", "unsup")))
-        skipped = 0
-        # Passes folders that only wrap the others.
-        while len({parts[skipped] for parts, _ in files}) == 1 and any(
-            len(parts) > skipped + 2 for parts, _ in files
-        ):
-            skipped += 1
+        # Passes folders that only wrap the others, and loose files beside them.
+        depth = 0
+        while len(_folders(files, depth)) == 1 and _folders(files, depth + 1):
+            depth += 1
 
-        def below(*folders: str) -> Examples:
-            start = skipped + len(folders)
+        def classes_in(split: str | None) -> Examples:
+            start = depth + (split is not None)
             return [
                 (self._decode(root, parts, content), _clean(parts[start]))
                 for parts, content in files
-                if parts[skipped:start] == folders and len(parts) > start + 1
+                if len(parts) > start + 1 and split in (None, parts[depth])
             ]
 
-        if train := below("train"):
-            return train, below("test") or None
-        if examples := below():
+        splits = {name.casefold(): name for name in _folders(files, depth)}
+        if (
+            "train" in splits
+            and splits.keys() <= {"train", *_TEST_SPLITS}
+            and (train := classes_in(splits["train"]))
+        ):
+            tests = (classes_in(splits[name]) for name in _TEST_SPLITS if name in splits)
+            return train, next(filter(None, tests), None)
+        if examples := classes_in(None):
             return examples, None
         raise InputError(f"{root}: needs a folder of text files for each class")
+
+
+def _folders(files: list[tuple[Parts, bytes]], depth: int) -> set[str]:
+    return {parts[depth] for parts, _ in files if len(parts) > depth + 1}
 
 
 def read_table(path: Path, encoding: str) -> str:

@@ -3,7 +3,9 @@
 import csv
 import io
 import json
+import statistics
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 from torchx_ops.errors import InputError
@@ -14,12 +16,8 @@ _DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 20
 
 
-class NoHeaderError(InputError):
-    pass
-
-
 def _key(name: str) -> str:
-    return name.strip().casefold()
+    return name.removeprefix("\ufeff").strip().casefold()
 
 
 def _positions(where: str, header: Sequence[str], names: Sequence[str]) -> list[int] | None:
@@ -36,21 +34,16 @@ def _wanted(names: Sequence[str]) -> str:
     return f"{'columns' if names[1:] else 'a column'} named {' and '.join(map(repr, names))}"
 
 
-def delimited_rows(source: object, text: str, names: Sequence[str], has_title: bool = True) -> Rows:
+def delimited_rows(source: object, text: str, names: Sequence[str]) -> Rows:
     """The rows that are not blank. The header may be in any letter case, and below a title."""
     csv.field_size_limit(2**31 - 1)
     lines = io.StringIO(text, newline="").readlines()
-    start, delimiter, header, columns = _find_header(
-        source, lines[: 1 + _MAX_TITLE_LINES * has_title], names
-    )
+    start, delimiter, header, columns = _find_header(source, lines[: 1 + _MAX_TITLE_LINES], names)
     width = len(header)
-    try:
-        parsed = list(_parse(source, lines, start + 1, delimiter, width, csv.QUOTE_MINIMAL))
-    except InputError:
-        if delimiter != "\t":
-            raise
-        # Programs often write TSV with no quoting, where a text may start with a quotation.
-        parsed = list(_parse(source, lines, start + 1, delimiter, width, csv.QUOTE_NONE))
+    parsed = _parse_either_way(source, lines, start + 1, delimiter, width)
+    # Empty cells past the header are padding only if most rows have them.
+    widest = max(width, statistics.mode(len(cells) for _, cells in parsed or [(0, header)]))
+    keys = [_key(cell) for cell in header]
     rows = []
     for line, cells in parsed:
         if width == 1 and len(cells) > 1:
@@ -58,9 +51,9 @@ def delimited_rows(source: object, text: str, names: Sequence[str], has_title: b
         # A lone "" is how a one-column file holds an empty cell.
         if not "".join(cells).strip() and not (cells == [""] and width == 1):
             continue
-        if cells == header and width > 1:  # where two files were joined
-            continue
-        if len(cells) <= max(columns) or "".join(cells[width:]).strip():
+        if width > 1 and _key(cells[0]) == keys[0] and [_key(cell) for cell in cells] == keys:
+            continue  # where two files were joined
+        if not max(columns) < len(cells) <= widest or "".join(cells[width:]).strip():
             advice = f"; a text that holds {delimiter!r} needs double quotes around it" * (
                 len(cells) > width
             )
@@ -81,15 +74,33 @@ def _find_header(
                 return index, delimiter, header, columns
     first = next((line.strip() for line in lines if line.strip()), None)
     if first is None:
-        raise NoHeaderError(f"{source}: the file is empty")
+        raise InputError(f"{source}: the file is empty")
     flags = (
         "--text-column and --label-column name others"
         if names[1:]
         else "--text-column names another"
     )
-    raise NoHeaderError(
+    raise InputError(
         f"{source}: no header row with {_wanted(names)} ({flags}); it starts with {first[:80]!r}"
     )
+
+
+def _parse_either_way(
+    source: object, lines: list[str], start: int, delimiter: str, width: int
+) -> Rows:
+    """Programs often write TSV with no quoting, where a text may start with a quotation mark."""
+    parse = partial(_parse, source, lines, start, delimiter, width)
+    if delimiter != "\t":
+        return list(parse(csv.QUOTE_MINIMAL))
+    unquoted = list(parse(csv.QUOTE_NONE))
+    try:
+        quoted = list(parse(csv.QUOTE_MINIMAL))
+    except InputError:
+        return unquoted
+    swallowed = len(quoted) < len(unquoted) and all(
+        len(cells) in (0, width) for _, cells in unquoted
+    )
+    return unquoted if swallowed else quoted
 
 
 def _parse(

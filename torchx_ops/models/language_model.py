@@ -84,8 +84,10 @@ def sample(
     if top_k or top_p:
         logits, ids = logits.topk(min(top_k or logits.shape[-1], logits.shape[-1]))
     logits = logits.float()
-    chances = ((logits - logits.amax(-1, keepdim=True)) / max(temperature, 1e-30)).softmax(-1)
+    chances = (
+        (logits - logits.amax(-1, keepdim=True)) / min(max(temperature, 1e-30), 1e30)
+    ).softmax(-1)
     if top_p:
-        chances = chances.masked_fill(chances.cumsum(-1) - chances >= top_p, 0)
+        chances = chances.masked_fill(chances.cumsum(-1) - chances >= max(top_p, 1e-30), 0)
     drawn = torch.multinomial(chances, 1, generator=generator)
     return (drawn if ids is None else ids.gather(-1, drawn)).squeeze(-1)

@@ -3,6 +3,7 @@
 from torchx_ops.nn.attention import MultiheadAttention
 from torchx_ops.nn.cells import GRUCell, LSTMCell
 from torchx_ops.nn.cmul import CMul
+from torchx_ops.nn.dropout import Dropout
 from torchx_ops.nn.histogram import Histogram
 from torchx_ops.nn.masked_softmax import MaskedSoftmax
 from torchx_ops.nn.pad import Pad
@@ -15,6 +16,7 @@ __all__ = [
     "LSTM",
     "RNN",
     "CMul",
+    "Dropout",
     "GRUCell",
     "Histogram",
     "LSTMCell",

@@ -83,6 +83,17 @@ class MultiheadAttention(nn.MultiheadAttention):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
+        if query.is_nested and self._qkv_same_embed_dim:  # from one of torch's layers, in inference
+            return super().forward(
+                query,
+                key,
+                value,
+                key_padding_mask,
+                need_weights,
+                attn_mask,
+                average_attn_weights,
+                is_causal,
+            )
         extra_keys = (self.bias_k is not None) + self.add_zero_attn
         trusts_hint = key_padding_mask is None and not (need_weights or extra_keys)
         attn_mask, is_causal = _mask_or_hint(attn_mask, is_causal, trusts_hint)

@@ -16,6 +16,8 @@ def new_peephole(beside: Tensor) -> nn.Parameter:
 class LSTMCell(nn.LSTMCell):
     """`torch.nn.LSTMCell`, whose gates may see the cell state through `weight_peephole`."""
 
+    peephole = False
+
     def __init__(
         self,
         input_size: int,
@@ -47,6 +49,8 @@ class LSTMCell(nn.LSTMCell):
 
 class GRUCell(nn.GRUCell):
     """`torch.nn.GRUCell`. With `reset_before`, the reset gate acts on h before its product."""
+
+    reset_before = False
 
     def __init__(
         self,

@@ -72,7 +72,8 @@ class Packed:
 
     def attend(self, *operands: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:
         if mask is not None:  # it is indexed by padded positions
-            padded = Padded(self.offsets.diff(), self.width)
+            ends = (self.real.flip(1).cumsum(1) > 0).sum(1).to(mask.device)  # it hides any holes
+            padded = Padded(ends, self.width)
             return self.pack(padded.attend(*map(self.unpack, operands), mask=mask, **options))
         query, key, value = operands
         options.update(max_query_length=self.width, max_key_length=self.width)
@@ -82,16 +83,21 @@ class Packed:
 Layout = Padded | Packed
 
 
-def layout_for(owner: str, lengths: Tensor, padded: Tensor) -> Layout:
-    """Packs `padded`, which is (batch, width, ...), wherever the token count may vary."""
-    batch, width = padded.shape[:2]
-    fixed_shapes = padded.is_meta or (
+def has_fixed_shapes(x: Tensor) -> bool:
+    """Whether no shape may depend on values here."""
+    return x.is_meta or (
         not torch.compiler.is_compiling()
         and (
             torch._C._are_functorch_transforms_active()
-            or (padded.is_cuda and torch.cuda.is_current_stream_capturing())
+            or (x.is_cuda and torch.cuda.is_current_stream_capturing())
         )
     )
+
+
+def layout_for(owner: str, lengths: Tensor, padded: Tensor) -> Layout:
+    """Packs `padded`, which is (batch, width, ...), wherever the token count may vary."""
+    batch, width = padded.shape[:2]
+    fixed_shapes = has_fixed_shapes(padded)
     device = padded.device if fixed_shapes or not isinstance(lengths, Tensor) else lengths.device
     lengths = on_device(owner, "lengths", lengths, device)
     if lengths.shape != (batch,):

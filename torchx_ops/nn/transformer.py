@@ -1,5 +1,5 @@
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchx_ops.nn.attention import MultiheadAttention
-from torchx_ops.nn.layout import Layout, Packed, layout_for
+from torchx_ops.nn.dropout import Dropout
+from torchx_ops.nn.layout import Layout, Packed, has_fixed_shapes, layout_for
 from torchx_ops.nn.plain import is_plain
 from torchx_ops.ops.dropout import dropout
 from torchx_ops.ops.dropout_add_layer_norm import dropout_add_layer_norm
@@ -22,6 +23,8 @@ class _Masks(NamedTuple):
 
 class TransformerEncoderLayer(nn.TransformerEncoderLayer):
     """`torch.nn.TransformerEncoderLayer`, which given `lengths` works on the real tokens alone."""
+
+    skip_padding = False  # whether to treat what a key-padding mask hides as `lengths` would
 
     def __init__(
         self,
@@ -73,6 +76,8 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
                 [x[:n] for x, n in zip(padded, sizes, strict=True)]
             )
         if lengths is None:
+            if self.skip_padding and _may_skip([self], None, src, masks):
+                return _on_visible_tokens(self, src, masks, self._encode)
             return self._encode(src, masks, None)
         return _on_real_tokens(
             self, self, src, lengths, lambda x, layout: self._encode(x, masks, layout)
@@ -80,9 +85,10 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
 
     def _encode(self, x: Tensor, masks: _Masks, layout: Layout | None) -> Tensor:
         """With a layout, x is its tokens."""
-        kind, torchs = type(self), nn.TransformerEncoderLayer
-        if kind._sa_block is not torchs._sa_block or kind._ff_block is not torchs._ff_block:
-            return _run_padded(partial(torchs.forward, self), self, x, masks, layout)
+        if _has_own_blocks(self):
+            return _run_padded(
+                partial(nn.TransformerEncoderLayer.forward, self), self, x, masks, layout
+            )
         if self.norm_first:
             attended = self._attend(self.norm1(x), masks, layout)
             normal, x = _add_norm(self.dropout1, self.norm2, attended, x, return_sum=True)
@@ -113,6 +119,8 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
 class TransformerEncoder(nn.TransformerEncoder):
     """`torch.nn.TransformerEncoder`, which given `lengths` packs the real tokens once."""
 
+    skip_padding = False  # whether to treat what a key-padding mask hides as `lengths` would
+
     def __init__(
         self,
         encoder_layer: nn.TransformerEncoderLayer,
@@ -134,6 +142,7 @@ class TransformerEncoder(nn.TransformerEncoder):
         is_causal: bool | None = None,
         *,
         lengths: Tensor | None = None,
+        skip_padding: bool = False,
     ) -> Tensor:
         """Positions past `lengths` are never read, and come out as 0."""
         padding = src_key_padding_mask
@@ -145,6 +154,10 @@ class TransformerEncoder(nn.TransformerEncoder):
                 src,
                 lengths,
                 lambda x, layout: self._finish(self._run(x, masks, layout)),
+            )
+        if (skip_padding or self.skip_padding) and _may_skip(self.layers, self.norm, src, masks):
+            return _on_visible_tokens(
+                self.layers[0], src, masks, lambda *call: self._finish(self._run(*call))
             )
         if padding is not None and mask is None and self._torch_skips_padding(src, padding):
             layout = Packed(padding.logical_not(), src.device)
@@ -181,11 +194,9 @@ class TransformerEncoder(nn.TransformerEncoder):
             or src.is_meta
         ):
             return False
-        hidden = padding if padding.dtype == torch.bool else padding.isneginf()
-        if padding.dtype != torch.bool and (
-            torch.compiler.is_compiling() or ((padding != 0) != hidden).any()
-        ):
+        if not _only_hides(padding):
             return False  # torch would take a finite bias for padding
+        hidden = hidden_keys(padding)
         return not (self.mask_check and (hidden[:, :-1] > hidden[:, 1:]).any())
 
 
@@ -202,6 +213,74 @@ def _on_real_tokens(
     axis = 0 if layer.self_attn.batch_first else 1
     layout = layout_for(name, lengths, src.movedim(axis, 0))
     return layout.unpack(run(layout.pack(src, axis), layout), axis)
+
+
+def hidden_keys(padding: Tensor) -> Tensor:
+    return padding if padding.dtype == torch.bool else padding.isneginf()
+
+
+def _only_hides(padding: Tensor) -> bool:
+    """Whether the mask is known to hold no finite bias."""
+    if padding.dtype == torch.bool:
+        return True
+    return not (
+        torch.compiler.is_compiling()
+        or padding.requires_grad
+        or ((padding != 0) != hidden_keys(padding)).any()
+    )
+
+
+def _has_own_blocks(layer: Any) -> bool:
+    kind, torchs = type(layer), nn.TransformerEncoderLayer
+    return kind._sa_block is not torchs._sa_block or kind._ff_block is not torchs._ff_block
+
+
+def _acts_on_each_token(module: Any) -> bool:
+    kinds = (
+        nn.Linear,
+        nn.LayerNorm,
+        nn.RMSNorm,
+        nn.Dropout,
+        nn.Identity,
+        nn.ReLU,
+        nn.GELU,
+        nn.SiLU,
+        Dropout,
+        MultiheadAttention,
+    )
+    return module is None or any(type(module).forward is kind.forward for kind in kinds)
+
+
+def _may_skip(layers: Iterable[Any], norm: Any, src: Tensor, masks: _Masks) -> bool:
+    """Whether the padding is plain, and nothing but masked attention passes between tokens."""
+    return (
+        masks.padding is not None
+        and src.dim() == 3
+        and not has_fixed_shapes(src)
+        and _acts_on_each_token(norm)
+        and all(
+            type(layer).forward is TransformerEncoderLayer.forward
+            and not _has_own_blocks(layer)
+            and all(map(_acts_on_each_token, layer.children()))
+            for layer in layers
+        )
+        and _only_hides(masks.padding)
+    )
+
+
+def _on_visible_tokens(
+    layer: Any, src: Tensor, masks: _Masks, run: Callable[..., Tensor]
+) -> Tensor:
+    assert masks.padding is not None
+    axis = 0 if layer.self_attn.batch_first else 1
+    if masks.padding.shape != (wanted := (src.shape[axis], src.shape[1 - axis])):
+        raise RuntimeError(
+            f"src_key_padding_mask must have shape {wanted}, got {tuple(masks.padding.shape)}"
+        )
+    layout = Packed(~hidden_keys(masks.padding), src.device)
+    if masks.attention is None:  # any other mask puts the tokens back among their padding
+        masks = masks._replace(padding=None)
+    return layout.unpack(run(layout.pack(src, axis), masks, layout), axis)
 
 
 def _run_padded(
@@ -224,18 +303,18 @@ def _run_padded(
     return layout.pack(run(layout.unpack(x, axis), src_key_padding_mask=padding), axis)
 
 
+def _is_dropout(module: nn.Module) -> bool:
+    return is_plain(module, Dropout) or is_plain(module, nn.Dropout)
+
+
 def _drop(module: nn.Dropout, x: Tensor) -> Tensor:
-    return dropout(x, module.p, module.training) if is_plain(module, nn.Dropout) else module(x)
+    return dropout(x, module.p, module.training) if _is_dropout(module) else module(x)
 
 
 def _add_norm(
     drop: nn.Dropout, norm: nn.LayerNorm, x: Tensor, residual: Tensor, return_sum: bool = False
 ) -> Any:
-    if (
-        is_plain(drop, nn.Dropout)
-        and is_plain(norm, nn.LayerNorm)
-        and len(norm.normalized_shape) == 1
-    ):
+    if _is_dropout(drop) and is_plain(norm, nn.LayerNorm) and len(norm.normalized_shape) == 1:
         options: dict[str, Any] = {"p": drop.p, "training": drop.training, "eps": norm.eps}
         return dropout_add_layer_norm(
             x, residual, norm.weight, norm.bias, **options, return_sum=return_sum

@@ -19,6 +19,10 @@ def instruction_sets() -> list[str]:
 
 
 def _load_cpu_library() -> str:
+    if torch.torch_version.TorchVersion(torch.__version__) < "2.11.0a0":
+        raise ImportError(
+            f"torchx_ops needs torch 2.11 or newer, got {torch.__version__}: pip install -U torch"
+        )
     available = instruction_sets()
     name = os.environ.get("TORCHX_OPS_CPU") or available[-1]
     if name not in available:

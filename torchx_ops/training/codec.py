@@ -24,11 +24,14 @@ from torchx_ops.errors import InputError
 
 UNKNOWN = "<unk>"
 MAX_TOKENS = 30_000
+_STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 _REVERSIBLE = ("characters", "words")
 
 
-def _normalized(texts: Iterable[str]) -> Iterable[str]:
-    """So that an accent is the same whether it was saved composed or not."""
+def _normalized(texts: Iterable[str], tokenizer: Any) -> Iterable[str]:
+    """So that accents, and for basic_english quotes, are the same however they were typed."""
+    if getattr(tokenizer, "name", None) == "basic_english":
+        texts = (text if text.isascii() else text.translate(_STRAIGHT_QUOTES) for text in texts)
     return (unicodedata.normalize("NFC", text) for text in texts)
 
 
@@ -63,16 +66,20 @@ class Codec:
         split = get_tokenizer(tokenizer)
         if word_list:
             lines = _normalized(
-                line.strip(" \t") for line in read_text(word_list, encoding).split("\n")
+                (line.strip(" \t") for line in read_text(word_list, encoding).split("\n")), split
             )
             tokens = list(dict.fromkeys(filter(None, lines)))
             if not tokens:
                 raise InputError(f"{word_list}: the file is empty")
+            if tokenizer in _REVERSIBLE:  # no line can hold these
+                tokens += [" ", "\n"]
         else:
             # Words that occur once stand in for those that the model will meet only later.
             least = 1 if tokenizer == "characters" else 2
             tokens = [
-                token for token, n in count_tokens(_normalized(texts), split).items() if n >= least
+                token
+                for token, n in count_tokens(_normalized(texts, split), split).items()
+                if n >= least
             ][: MAX_TOKENS - 1]
         vocabulary = vocab(dict.fromkeys(tokens, 1), specials=[UNKNOWN])
         vocabulary.set_default_index(0)
@@ -93,7 +100,12 @@ class Codec:
         return len(self.tokenizer if self.vocabulary is None else self.vocabulary)
 
     def encode(self, texts: Iterable[str], max_length: int | None = None) -> EncodedTexts:
-        return encode(_normalized(texts), self.tokenizer, self.vocabulary, max_length)
+        return encode(
+            _normalized(texts, self.tokenizer), self.tokenizer, self.vocabulary, max_length
+        )
+
+    def unknown_share(self, ids: Tensor) -> float:
+        return 0 if self.vocabulary is None else int((ids == 0).sum()) / max(len(ids), 1)
 
     def encode_long(self, text: str) -> Tensor:
         return self.encode(_pieces(text)).ids

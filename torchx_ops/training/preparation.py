@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import unicodedata
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,6 +48,7 @@ class Preparation:
     summary: list[str]
     fingerprint: str  # of the examples, as the model sees them
     test_characters: int = 0  # of a language model's validation text
+    test_unknown: float = 0  # and the share of its tokens that are unknown
 
 
 def prepare_classifier(sources: Sources, settings: dict[str, Any]) -> Preparation:
@@ -60,6 +62,8 @@ def prepare_classifier(sources: Sources, settings: dict[str, Any]) -> Preparatio
     labels = sorted(counts)
     if len(labels) < 2:
         raise InputError(f"{sources.data}: needs at least two classes, and has only {labels[0]!r}")
+    if not settings["exact_labels"]:
+        _refuse_lookalikes(sources.data, labels)
     if unseen := sorted({label for _, label in test} - counts.keys()):
         raise InputError(
             f"{sources.test or sources.data}: the test label {unseen[0]!r} is on no training text"
@@ -94,6 +98,7 @@ def prepare_classifier(sources: Sources, settings: dict[str, Any]) -> Preparatio
             f"{len(labels):,} classes: {shown}{', ...' * (len(labels) > 8)}",
             f"{sum(each.texts.truncated for each in sets):,} texts cut short at "
             f"{settings['max_length']:,} tokens",
+            f"{codec.unknown_share(sets[0].texts.ids):.1%} of the training tokens are unknown",
         ],
         _fingerprint(
             *(x for each in sets for x in (each.texts.ids, each.texts.lengths, each.labels))
@@ -102,11 +107,9 @@ def prepare_classifier(sources: Sources, settings: dict[str, Any]) -> Preparatio
 
 
 def prepare_language_model(sources: Sources, settings: dict[str, Any]) -> Preparation:
-    train = read_text(Path(sources.data), sources.reader.encoding)
-    if not train.strip():
-        raise InputError(f"{sources.data}: the file is empty")
+    train = _read_whole(Path(sources.data), sources.reader.encoding)
     if sources.test:
-        test = read_text(sources.test, sources.reader.encoding)
+        test = _read_whole(sources.test, sources.reader.encoding)
     else:
         cut = len(train) - int(len(train) * settings["test_share"])
         train, test = train[:cut], train[cut:]
@@ -131,7 +134,27 @@ def prepare_language_model(sources: Sources, settings: dict[str, Any]) -> Prepar
         ],
         _fingerprint(train_ids, test_ids),
         len(test),
+        codec.unknown_share(test_ids),
     )
+
+
+def _read_whole(path: Path, encoding: str) -> str:
+    if not (text := read_text(path, encoding)).strip():
+        raise InputError(f"{path}: the file is empty")
+    return text
+
+
+def _refuse_lookalikes(source: str, labels: list[str]) -> None:
+    spellings: dict[str, str] = {}
+    for label in labels:
+        first = spellings.setdefault(
+            unicodedata.normalize("NFKC", label).casefold().rstrip("."), label
+        )
+        if first != label:
+            raise InputError(
+                f"{source}: the labels {first!r} and {label!r} look like one class; spell them "
+                "alike, or add --exact-labels"
+            )
 
 
 def _codec(sources: Sources, settings: dict[str, Any], texts: list[str]) -> Codec:

@@ -25,6 +25,11 @@ DESCRIPTION, METRICS, CURVE = "run.json", "metrics.jsonl", "curve.png"
 _FINAL = "model.safetensors"
 _OPTIMIZER = "optimizer."
 _WEIGHTS = re.compile(r"(model|checkpoint-\d+)\.safetensors")
+_BEFORE_FIRST_CHECKPOINT = {
+    "checkpoint-0.safetensors",
+    "checkpoint-0.safetensors.partial",
+    "run.json.partial",
+}
 _OURS = re.compile(rf"({_WEIGHTS.pattern}|{DESCRIPTION}|{METRICS}|{CURVE})(\.partial)?")
 
 
@@ -130,14 +135,17 @@ def replace(path: Path, content: bytes) -> None:
         os.fsync(folder)
 
 
+def _describes_a_run(path: Path) -> bool:
+    return path.is_file() and b'"weights_sha256"' in path.read_bytes()
+
+
 def check_usable(folder: Path, resume: bool, overwrite: bool) -> None:
     if not folder.exists():
         return
     if not folder.is_dir():
         raise InputError(f"{folder}: is a file; name a folder")
     names = [path.name for path in folder.iterdir()]
-    is_run = DESCRIPTION in names or all(_OURS.fullmatch(name) and name != _FINAL for name in names)
-    if not is_run:
+    if not (_describes_a_run(folder / DESCRIPTION) or _BEFORE_FIRST_CHECKPOINT.issuperset(names)):
         raise InputError(f"{folder}: already exists, and is not a run; name another folder")
     if names and not (resume or overwrite):
         raise InputError(

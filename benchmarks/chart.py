@@ -1,0 +1,36 @@
+"""The README's chart, drawn from a run's own ratios."""
+
+from pathlib import Path
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+# Each workload's title. Its bar is the speed-up over the fastest peer.
+HEADLINES = {
+    "attention 16x8x512x128, IMDB tokens, dropout": "Attention, ragged, with dropout",
+    "attention 16x8x512x64": "Attention, dense",
+    "reference training step": "Transformer classifier step",
+    "character GPT training step, batch 16": "Character GPT step",
+    "LSTM 64x512x128, IMDB lengths": "LSTM, ragged",
+    "GRU 64x512x128, IMDB lengths": "GRU, ragged",
+    "histogram 16M values, spread out": "Histogram",
+    "accelerate: encoder, skip_padding, training": "accelerate(nn.TransformerEncoder)",
+    "accelerate: BERT-base, training": "accelerate(BERT-base)",
+}
+
+
+def draw(speed_ups: dict[str, float], path: Path) -> None:
+    bars = sorted(
+        (speed_ups[name], title) for name, title in HEADLINES.items() if name in speed_ups
+    )
+    figure = Figure(figsize=(7.5, 0.9 + 0.3 * len(bars)), layout="constrained")
+    axes = figure.subplots()
+    axes.bar_label(
+        axes.barh([title for _, title in bars], [x for x, _ in bars]), fmt="%.1f×", padding=3
+    )
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xlabel("Speed-up over the fastest peer")
+    axes.margins(x=0.1)
+    axes.spines[["top", "right"]].set_visible(False)
+    with rc_context({"svg.hashsalt": "chart"}):
+        figure.savefig(path, metadata={"Date": None})

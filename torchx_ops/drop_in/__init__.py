@@ -1,0 +1,1 @@
+"""Puts the kernels into models that were built without them."""
