@@ -106,7 +106,8 @@ TX_INLINE void for_each_product(const CmulParams& p, Formats formats, Offsets at
   for_each_vector<T>(size, [&](int64_t i, auto extent) TX_INLINE_LAMBDA {
     const Complex<T> a = left.load(i, extent), b = right.load(i, extent);
     const Vec<T> b_imag = b.imag * sign;
-    use(i, Complex<T>{a.real * b.real - a.imag * b_imag, a.real * b_imag + a.imag * b.real},
+    use(i,
+        Complex<T>{fma(a.real, b.real, -(a.imag * b_imag)), fma(a.real, b_imag, a.imag * b.real)},
         extent);
   });
 }

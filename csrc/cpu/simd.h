@@ -154,6 +154,24 @@ TX_INLINE V min(V a, V b) {
   return a < b ? a : b;
 }
 
+// a * b + c. Where c is a product too, a compiler would fuse either, and not always the same one.
+template <class V>
+TX_INLINE V fma(V a, V b, V c) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(Scalar<V>) == 4)
+    return _mm512_fmadd_ps(a, b, c);
+  else
+    return _mm512_fmadd_pd(a, b, c);
+#elif defined(__AVX2__)
+  if constexpr (sizeof(Scalar<V>) == 4)
+    return _mm256_fmadd_ps(a, b, c);
+  else
+    return _mm256_fmadd_pd(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
 // Whether a <= b in some lane.
 template <class V>
 TX_INLINE bool any_at_most(V a, V b) {

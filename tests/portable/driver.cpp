@@ -116,7 +116,8 @@ void run_lstm() {
   p.stage[0] = {matrix(4 * kHidden, kHidden), kHidden};
   p.output = matrix(kRows, kHidden), p.gates = matrix(kRows, 4 * kHidden),
   p.extras = matrix(kRows, 2 * kHidden);
-  matmul(matrix(kRows, kColumns), matrix(4 * kHidden, kColumns).transposed(), p.gates);
+  const Strided x = matrix(kRows, kColumns);
+  matmul(x, matrix(4 * kHidden, kColumns).transposed(), p.gates);
   scan(p, kDevice);
   p.backward = p.last_first = true, p.totals = 4, p.total_targets[0][0] = fresh(kHidden);
   p.stage[0].weights = p.stage[0].weights.transposed(), p.grads = matrix(kRows, 4 * kHidden);

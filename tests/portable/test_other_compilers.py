@@ -56,7 +56,8 @@ def test_clang_build_passes_the_kernel_tests(monkeypatch, tmp_path):
     ):
         shutil.copy(path, package / f"_{path.name}")
     selection = [
-        "-x",
+        "-q",
+        "--tb=line",
         "-m",
         "not (slow or emulated or cuda)",
         "tests/ops/test_contract.py",
