@@ -16,7 +16,7 @@ def test_examples_run(page):
 
 @every_page
 def test_links_lead_somewhere(page):
-    for path, anchor in re.findall(r"\]\(([\w./]*)(?:#([\w-]+))?\)", page.read_text()):
+    for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
         headings = re.findall(r"^#+ (.*)", (page.parent / path if path else page).read_text(), re.M)
         anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in headings]
         assert not anchor or anchor in anchors
