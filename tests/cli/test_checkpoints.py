@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -24,14 +25,14 @@ class Killed(BaseException):
 def fail_at(patch, moment, error, names=("fsync", "replace", "unlink")):
     """Makes one of the calls that change the disk fail."""
     calls = itertools.count()
+
+    def call(real, *args, **options):
+        if next(calls) == moment:
+            raise error
+        return real(*args, **options)
+
     for name in names:
-
-        def call(*args, real=getattr(os, name), **options):
-            if next(calls) == moment:
-                raise error
-            return real(*args, **options)
-
-        patch.setattr(os, name, call)
+        patch.setattr(os, name, partial(call, getattr(os, name)))
 
 
 @pytest.fixture
