@@ -13,8 +13,8 @@ from torch.testing import assert_close
 
 import torchx_ops as tx
 from tests.ops.harness import check
-from torchx_ops.check import cases
 from torchx_ops.check.accuracy import FLOAT_TYPES, composites, outputs_and_gradients
+from torchx_ops.check.cases import attention as cases
 
 pytestmark = pytest.mark.kernel
 
