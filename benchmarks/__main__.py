@@ -11,6 +11,7 @@ from benchmarks import (
     accelerate,
     attention,
     chart,
+    crf,
     gpu,
     histogram,
     measure,
@@ -19,6 +20,7 @@ from benchmarks import (
     pairs,
     recurrent,
     row_ops,
+    sequence_pool,
 )
 from benchmarks.workload import CLONE, OURS, Workload
 from torchx_ops.ops.library import INSTRUCTION_SET
@@ -32,6 +34,8 @@ WORKLOADS = {
         **pairs.WORKLOADS,
         **pad.WORKLOADS,
         **histogram.WORKLOADS,
+        **sequence_pool.WORKLOADS,
+        **crf.WORKLOADS,
         **accelerate.WORKLOADS,
     },
     "cuda": gpu.WORKLOADS,

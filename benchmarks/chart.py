@@ -14,6 +14,7 @@ HEADLINES = {
     "LSTM 64x512x128, IMDB lengths": "LSTM, ragged",
     "GRU 64x512x128, IMDB lengths": "GRU, ragged",
     "histogram 16M values, spread out": "Histogram",
+    "CRF loss 64x128, 17 tags": "CRF loss",
     "accelerate: encoder, skip_padding, training": "accelerate(nn.TransformerEncoder)",
     "accelerate: BERT-base, training": "accelerate(BERT-base)",
 }

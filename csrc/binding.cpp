@@ -11,8 +11,7 @@ namespace {
 
 using torch::headeronly::ScalarType;
 
-// Positions index dropout bits, and rows of a tile, with 32 bits.
-constexpr int64_t kMaxLength = std::numeric_limits<int32_t>::max();
+constexpr int64_t kMaxLength = Sequences::kMaxLength;
 
 // In the order of Dtype.
 constexpr ScalarType kScalarTypes[] = {ScalarType::Float, ScalarType::Double, ScalarType::BFloat16,
@@ -65,6 +64,14 @@ char* data_of(const Tensor& tensor) {
 int64_t broadcast_stride(const Tensor& tensor, int64_t axis) {
   axis += tensor.dim();
   return axis < 0 || tensor.size(axis) == 1 ? 0 : tensor.stride(axis);
+}
+
+Strided last_two_axes(const Tensor& tensor) {
+  const int64_t rows = tensor.size(-2), columns = tensor.size(-1);
+  Strided matrix{data_of(tensor), dtype_of(tensor), rows, columns, columns, 1};
+  if (tensor.is_contiguous()) return matrix;  // an axis of size 1 may have any stride
+  matrix.row_stride = tensor.stride(-2), matrix.column_stride = tensor.stride(-1);
+  return matrix;
 }
 
 Call::Call(const char* op, const Tensor& first) : op_(op), device_index_(first.get_device_index()) {

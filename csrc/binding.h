@@ -16,6 +16,7 @@
 #include "common/dropout_bits.h"
 #include "common/rows.h"
 #include "common/sequences.h"
+#include "common/strided.h"
 
 namespace tx {
 
@@ -93,6 +94,7 @@ class Call {
 // For tensors that have passed a check.
 Dtype dtype_of(const Tensor& tensor);
 char* data_of(const Tensor& tensor);
+Strided last_two_axes(const Tensor& tensor);
 
 // The stride of an axis, counted from the end (-1 is the last), or 0 where the tensor broadcasts.
 int64_t broadcast_stride(const Tensor& tensor, int64_t axis);

@@ -8,14 +8,7 @@ namespace {
 
 Strided strided(const OptionalTensor& tensor) {
   if (!tensor || tensor->numel() == 0) return {};
-  const int64_t rows = tensor->size(0), columns = tensor->size(1);
-  const bool dense = tensor->is_contiguous();  // an axis of size 1 may have any stride
-  return {data_of(*tensor),
-          dtype_of(*tensor),
-          rows,
-          columns,
-          dense ? columns : tensor->stride(0),
-          dense ? 1 : tensor->stride(1)};
+  return last_two_axes(*tensor);
 }
 
 void make_contiguous(Tensor& tensor) {

@@ -5,6 +5,7 @@ from torchx_ops.drop_in.accelerate import accelerate, acceleration_report
 from torchx_ops.drop_in.hugging_face import register_transformers
 from torchx_ops.ops.attention import attention
 from torchx_ops.ops.cmul import cmul
+from torchx_ops.ops.crf import crf_decode, crf_log_likelihood, crf_marginals
 from torchx_ops.ops.dropout import dropout
 from torchx_ops.ops.dropout_add_layer_norm import dropout_add_layer_norm
 from torchx_ops.ops.histogram import histogram
@@ -12,6 +13,7 @@ from torchx_ops.ops.lstm_cell import lstm_cell
 from torchx_ops.ops.masked_softmax import masked_softmax
 from torchx_ops.ops.pad import pad
 from torchx_ops.ops.rope import rope
+from torchx_ops.ops.sequence_pool import sequence_pool
 from torchx_ops.ops.varlen_attention import varlen_attention
 
 __version__ = "0.1.0"
@@ -20,6 +22,9 @@ __all__ = [
     "acceleration_report",
     "attention",
     "cmul",
+    "crf_decode",
+    "crf_log_likelihood",
+    "crf_marginals",
     "data",
     "dropout",
     "dropout_add_layer_norm",
@@ -31,5 +36,6 @@ __all__ = [
     "pad",
     "register_transformers",
     "rope",
+    "sequence_pool",
     "varlen_attention",
 ]

@@ -12,6 +12,9 @@ struct Span {
 };
 
 struct Sequences {
+  // Positions index dropout bits, and rows of a tile, with 32 bits.
+  static constexpr int64_t kMaxLength = INT32_MAX;
+
   const int64_t* lengths;  // (batch,) or null
   const int64_t* offsets;  // (batch + 1,) or null
   int64_t batch;

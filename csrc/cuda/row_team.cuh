@@ -158,16 +158,7 @@ class RowTeam {
   // Gives every member the team's result. The whole block must call it.
   template <class Combine>
   TX_DEVICE T reduce(T value, Combine combine) const {
-    if (plan_.team <= kWarpSize) return reduce_lanes(value, plan_.team, combine);
-    T* const results = reinterpret_cast<T*>(shared_memory());
-    value = reduce_lanes(value, kWarpSize, combine);
-    if (lane_index() == 0) results[warp_index()] = value;
-    __syncthreads();
-    const int warps = plan_.team / kWarpSize;
-    value = results[team_ * warps];
-    for (int warp = 1; warp < warps; ++warp) value = combine(value, results[team_ * warps + warp]);
-    __syncthreads();
-    return value;
+    return reduce_team(value, plan_.team, team_, reinterpret_cast<T*>(shared_memory()), combine);
   }
 
  private:

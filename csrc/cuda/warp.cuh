@@ -31,4 +31,19 @@ TX_DEVICE T reduce_lanes(T value, int lanes, Combine combine) {
   return value;
 }
 
+// Combines each run of `threads` threads, which are whole warps or a power of two within one.
+// `team` is the caller's run, and `results` has room for each warp. The whole block must call it.
+template <class T, class Combine>
+TX_DEVICE T reduce_team(T value, int threads, int team, T* results, Combine combine) {
+  if (threads <= kWarpSize) return reduce_lanes(value, threads, combine);
+  value = reduce_lanes(value, kWarpSize, combine);
+  if (lane_index() == 0) results[warp_index()] = value;
+  __syncthreads();
+  const int warps = threads / kWarpSize;
+  value = results[team * warps];
+  for (int warp = 1; warp < warps; ++warp) value = combine(value, results[team * warps + warp]);
+  __syncthreads();
+  return value;
+}
+
 }  // namespace tx::cuda

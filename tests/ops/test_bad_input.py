@@ -35,7 +35,20 @@ def lstm(**options):
     return tx.nn.LSTM(3, 4)(ones(5, 2, 3), **options)
 
 
+def pool(shape=(4, 2), **options):
+    return tx.sequence_pool(ones(shape), **options)
+
+
+def crf(tags=((0, 1),), transitions=(3, 3), **options):
+    return tx.crf_log_likelihood(ones(1, 2, 3), tensor(tags), ones(transitions), **options)
+
+
 BAD_VALUES = [
+    (lambda: pool(offsets=tensor([0, 3, 2])), "sequence_pool: offsets .*got 3 then 2 at index 1"),
+    (lambda: pool(offsets=tensor([0, 5])), "sequence_pool: offsets .*at most 4 .*got 0 then 5"),
+    (lambda: pool((2, 3), lengths=tensor([4, 0])), "sequence_pool: lengths .*0 and 3, got 4"),
+    (lambda: crf([[0, 3]]), "crf_log_likelihood: tags .*0 to 2, got 3 at step 1 of sequence 0"),
+    (lambda: crf([[-100, -1]], mask=tensor([[0, 1]])), "crf_log_likelihood: .*got -1 at step 1"),
     (
         lambda: attend(key_lengths=tensor([1, 5])),
         "attention: key_lengths .*0 and 4, got 5 at index 1",
@@ -120,6 +133,20 @@ BAD_CALLS = [
         lambda: tx.lstm_cell(ones(3), None, ones(8, 3), ones(8, 2), peephole=ones(2)),
         r"peephole .*\(3, 2\)",
     ),
+    (lambda: pool(mode="median"), "sequence_pool: mode must be one of max, .*got 'median'"),
+    (lambda: pool((4,)), r"sequence_pool: input must be \(batch, width, ...\), got \(4,\)"),
+    (lambda: pool(lengths=tensor([1]), offsets=tensor([0, 1])), "sequence_pool: .*got both"),
+    (lambda: pool(offsets=tensor([0])[:0]), r"sequence_pool: offsets .*\(batch \+ 1,\)"),
+    (lambda: tx.nn.SequencePool("avg"), "SequencePool: mode .*got 'avg'"),
+    (lambda: crf(transitions=(3, 2)), r"crf_log_likelihood: transitions .*\(3, 3\), got \(3, 2\)"),
+    (lambda: crf([[0.0, 1.0]]), "crf_log_likelihood: tags must be an integer tensor"),
+    (lambda: crf([[0]]), r"crf_log_likelihood: tags must have shape \(1, 2\), got \(1, 1\)"),
+    (lambda: tx.crf_decode(ones(2, 3), ones(3, 3)), r"crf_decode: emissions .*got \(2, 3\)"),
+    (lambda: tx.crf_decode(ones(1, 1, 3001), ones(1)), "crf_decode: .*1 to 3000 tags, got 3001"),
+    (lambda: tx.nn.CRF(0), "CRF: num_tags .*got 0"),
+    (lambda: tx.nn.CRF(3).decode(ones(2, 1, 4)), r"CRF: emissions .*size 3, got \(2, 1, 4\)"),
+    (lambda: tx.nn.CRF(3).decode(ones(2, 1, 3), ones(1, 2)), r"CRF: mask .*\(2, 1\), got \(1, 2\)"),
+    (lambda: tx.nn.CRF(3)(ones(2, 1, 3), ones(2, 1), None, "avg"), "CRF: reduction .*got 'avg'"),
     (lambda: tx.nn.Pad(2), "Pad: needs two widths"),
     (lambda: tx.histogram(ones(4), 0), "histogram: needs from 1 to .* bins, got 0"),
     (lambda: tx.histogram(ones(4), 10**12), "histogram: needs from 1 to .* bins, got 10+"),

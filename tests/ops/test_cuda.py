@@ -97,6 +97,16 @@ def test_bad_offsets_of_a_scan_stay_in_bounds_and_are_reported(values):
         scan.recurrent(scan.GRU, randn(9, 3), randn(2, 4), None, weights, sequences)
 
 
+@pytest.mark.emulated
+@pytest.mark.parametrize("values", [[-1, 3, 9], [0, 2**40, 9], [0, 9, 4], [0, -(2**63), 10]])
+def test_bad_offsets_of_a_pool_and_bad_tags_stay_in_bounds_and_are_reported(values):
+    with emulated_gpu(1):
+        with pytest.raises(RuntimeError, match=r"sequence_pool: .*device-side assert"):
+            tx.sequence_pool(randn(9, 3), "max", offsets=tensor(values))
+        with pytest.raises(RuntimeError, match=r"crf_log_likelihood: .*device-side assert"):
+            tx.crf_log_likelihood(randn(1, 3, 4), tensor([values]), randn(4, 4))
+
+
 def test_old_gpu_is_named_in_one_warning():
     card = {"get_device_capability": lambda index: (7, 5), "get_device_name": lambda index: "T4"}
     with mock.patch.multiple(torch.cuda, **card), warnings.catch_warnings(record=True) as caught:

@@ -37,7 +37,7 @@ class LSTMClassifier(nn.Module):
         layout = layout_for("LSTMClassifier", lengths, tokens)
         x = self.words(layout.pack(tokens))
         if is_plain(self.lstm, LSTM):
-            _, (h, _) = self.lstm.encode_tokens(x, layout)
+            x = self.lstm.encode_tokens(x, layout)[0]
         else:  # its hooks must run
-            _, (h, _) = self.lstm(layout.unpack(x), lengths=lengths)
-        return self.head(h[-1])
+            x = layout.pack(self.lstm(layout.unpack(x), lengths=lengths)[0])
+        return self.head(layout.pool(x, "last"))

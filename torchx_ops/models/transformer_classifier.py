@@ -8,7 +8,6 @@ from torchx_ops.nn.layout import Layout, layout_for
 from torchx_ops.nn.plain import is_plain
 from torchx_ops.ops.dropout import dropout
 from torchx_ops.ops.dropout_add_layer_norm import dropout_add_layer_norm
-from torchx_ops.ops.dtypes import accumulator
 
 
 class TransformerClassifier(nn.Module):
@@ -52,8 +51,7 @@ class TransformerClassifier(nn.Module):
         x = self.words(layout.pack(tokens)) + self.positions(layout.pack(positions))
         for block in self.blocks:
             x = block(x, layout)
-        counts = lengths.to(x.device).reshape(-1, 1).clamp(min=1)
-        return self.head((layout.sum(x.to(accumulator(x.dtype))) / counts).to(x.dtype))
+        return self.head(layout.pool(x, "mean"))
 
 
 class Block(nn.Module):

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchx_ops.ops.attention import attention
 from torchx_ops.ops.lengths import check_lengths, on_device, real_positions
+from torchx_ops.ops.sequence_pool import sequence_pool
 from torchx_ops.ops.varlen_attention import varlen_attention
 
 
@@ -31,9 +32,9 @@ class Padded:
         """The reverse, with 0 at the padding."""
         return self.pack(tokens).movedim(0, batch_axis).contiguous()
 
-    def sum(self, tokens: Tensor) -> Tensor:
-        """(batch, ...): the sum over each row's real tokens."""
-        return self.pack(tokens).sum(1)
+    def pool(self, tokens: Tensor, mode: str) -> Tensor:
+        """(batch, ...): `sequence_pool` over each row's real tokens."""
+        return sequence_pool(tokens, mode, lengths=self.lengths)
 
     def attend(self, *operands: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:
         """Attention on query, key and value tokens of shape (heads, dim)."""
@@ -67,8 +68,8 @@ class Packed:
             return self.rows.add(self.columns, alpha=self.batch)
         return self.columns.add(self.rows, alpha=self.width)
 
-    def sum(self, tokens: Tensor) -> Tensor:
-        return tokens.new_zeros(self.batch, *tokens.shape[1:]).index_add_(0, self.rows, tokens)
+    def pool(self, tokens: Tensor, mode: str) -> Tensor:
+        return sequence_pool(tokens, mode, offsets=self.offsets)
 
     def attend(self, *operands: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:
         if mask is not None:  # it is indexed by padded positions

@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 
-def on_device(op: str, name: str, counts: Tensor, device: torch.device) -> Tensor:
-    """Lengths or offsets as int64 there. (1, batch) is how DataParallel(dim=1) cuts them."""
+def as_int64(op: str, name: str, counts: Tensor, device: torch.device) -> Tensor:
     if not isinstance(counts, Tensor):
         raise TypeError(f"{op}: {name} must be an integer tensor, got {type(counts).__name__}")
     if counts.dtype != torch.int64 or counts.device != device:
@@ -16,10 +15,16 @@ def on_device(op: str, name: str, counts: Tensor, device: torch.device) -> Tenso
         # A pinned source could be reused by its owner before an asynchronous copy has read it.
         asynchronous = counts.is_cpu and (torch.compiler.is_compiling() or not counts.is_pinned())
         counts = counts.to(device, torch.int64, non_blocking=asynchronous)
+    return counts
+
+
+def on_device(op: str, name: str, counts: Tensor, device: torch.device) -> Tensor:
+    """Lengths or offsets as int64 there. (1, batch) is how DataParallel(dim=1) cuts them."""
+    counts = as_int64(op, name, counts, device)
     return counts[0] if counts.dim() == 2 and counts.shape[0] == 1 else counts
 
 
-def _leaves_host(counts: Tensor, operand: Tensor) -> bool:
+def leaves_host(counts: Tensor, operand: Tensor) -> bool:
     """If so, this is the last place where bad values can raise and leave the device usable."""
     return (
         counts.is_cpu
@@ -31,7 +36,7 @@ def _leaves_host(counts: Tensor, operand: Tensor) -> bool:
 def lengths_on_device(op: str, name: str, lengths: Tensor, operand: Tensor) -> Tensor:
     """For an operand of shape (..., positions, dim)."""
     moved = on_device(op, name, lengths, operand.device)
-    if _leaves_host(lengths, operand) and operand.dim() > 1:
+    if leaves_host(lengths, operand) and operand.dim() > 1:
         check_lengths(op, name, lengths.flatten(), operand.shape[-2])
     return moved
 
@@ -41,7 +46,7 @@ def offsets_on_device(
 ) -> Tensor:
     """For an operand of shape (tokens, ...)."""
     moved = on_device(op, name, offsets, operand.device)
-    if _leaves_host(offsets, operand) and operand.dim() > 0 and max_length >= 0:
+    if leaves_host(offsets, operand) and operand.dim() > 0 and max_length >= 0:
         values, tokens = offsets.flatten().tolist(), operand.shape[0]
         for index, (start, end) in enumerate(pairwise(values)):
             if values[0] != 0 or not start <= end <= min(start + max_length, tokens):

@@ -14,7 +14,7 @@
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 
-using std::exp, std::fma, std::fmax, std::fmin, std::max, std::min, std::sqrt;
+using std::exp, std::fma, std::fmax, std::fmin, std::log, std::max, std::min, std::sqrt;
 
 struct dim3 {
   dim3(unsigned x = 1) : x(x) {}

@@ -1,6 +1,15 @@
 """The calls that are held to what every op owes. A new op adds its rows here."""
 
-from torchx_ops.check.cases import attention, histogram, pad, pairs, recurrent, rows
+from torchx_ops.check.cases import (
+    attention,
+    crf,
+    histogram,
+    pad,
+    pairs,
+    recurrent,
+    rows,
+    sequence_pool,
+)
 
 CASES = [
     *attention.CASES,
@@ -9,5 +18,7 @@ CASES = [
     *pad.CASES,
     *histogram.CASES,
     *recurrent.CASES,
+    *sequence_pool.CASES,
+    *crf.CASES,
 ]
 SMALL_CASES = [case for case in CASES if case.small]
