@@ -6,7 +6,7 @@ NATIVE := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -
 # Two test processes share the cores, so idle threads must sleep and not spin.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2
 
-.PHONY: build demo test test-full gpu-check compat torchtext-parity lint format benchmark
+.PHONY: build demo test test-full gpu-check compat torchtext-parity lint format benchmark sweep
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
@@ -54,3 +54,6 @@ format: $(VENV)/.installed
 benchmark: build
 	$(BIN)/python -m pip install --quiet --no-build-isolation --editable '.[benchmark]'
 	$(BIN)/python -m benchmarks --chart docs/speed.svg
+
+sweep: build
+	$(BIN)/python -m benchmarks.sweep

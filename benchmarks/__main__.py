@@ -22,7 +22,8 @@ from benchmarks import (
     row_ops,
     sequence_pool,
 )
-from benchmarks.workload import CLONE, OURS, Workload
+from benchmarks.table import duration, print_header, print_row
+from benchmarks.workload import OURS, Workload, check_results
 from torchx_ops.ops.library import INSTRUCTION_SET
 
 WORKLOADS = {
@@ -41,18 +42,6 @@ WORKLOADS = {
     "cuda": gpu.WORKLOADS,
 }
 COLUMNS = ("Work", "Ours", "Of ceiling", "Peer", "Peer's time", "Speed-up", "Target", "Peak MB")
-
-
-def check(workload: Workload) -> None:
-    """Without dropout, since peers draw other masks."""
-    ours = [x.detach().clone() for x in workload.contenders[OURS](0.0)]
-    for name, contender in workload.contenders.items():
-        if name == CLONE:
-            continue
-        for index, (mine, theirs) in enumerate(zip(ours, contender(0.0), strict=True)):
-            error = (mine.float() - theirs.float()).norm() / theirs.float().norm()
-            if not error < max(2e-3, 2 * torch.finfo(workload.dtype).eps):
-                raise SystemExit(f"result {index} differs from that of {name} by {error:.1e}")
 
 
 def report(name: str, workload: Workload, device: str, budget: float) -> float:
@@ -75,14 +64,6 @@ def report(name: str, workload: Workload, device: str, budget: float) -> float:
     return min(time for peer, time in seconds.items() if not peer.startswith(OURS)) / ours
 
 
-def duration(seconds: float) -> str:
-    return f"{seconds * 1e6:.1f} µs" if seconds < 1e-4 else f"{seconds * 1e3:,.2f} ms"
-
-
-def print_row(*cells: str) -> None:
-    print("|", " | ".join(cells), "|", flush=True)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="runs the workloads that match it")
@@ -98,15 +79,14 @@ def main() -> None:
     cpu = f"{INSTRUCTION_SET}, {torch.get_num_threads()} threads"
     print(f"torch {torch.__version__}, {cpu if device == 'cpu' else torch.cuda.get_device_name()}")
     flops, copying = measure.product_ceiling(device, torch.float32), measure.copy_ceiling(device)
-    print(f"ceilings: {flops / 1e9:,.0f} GFLOP/s in float32, {copying / 1e9:,.0f} GB/s\n")
-    print_row(*COLUMNS)
-    print_row(*["---"] * len(COLUMNS))
+    print(f"ceilings: {flops / 1e9:,.0f} GFLOP/s in float32, {copying / 1e9:,.0f} GB/s")
+    print_header(*COLUMNS)
     speed_ups = {}
     for name in names:
         torch.manual_seed(0)
         with torch.device(device):
             workload = workloads[name]()
-        check(workload)
+        check_results(workload.contenders, max(2e-3, 2 * torch.finfo(workload.dtype).eps), name)
         speed_ups[name] = report(name, workload, device, options.seconds)
     if options.chart:
         chart.draw(speed_ups, options.chart)

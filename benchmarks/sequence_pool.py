@@ -15,11 +15,14 @@ def masked(x: Tensor, lengths: Tensor, mode: str) -> Tensor:
     real = real_positions(lengths, x.shape[1])[..., None]
     if mode == "max":
         return x.masked_fill(~real, -math.inf).max(1).values
-    return (x * real).sum(1) / lengths[:, None]
+    total = (x * real).sum(1)
+    return total / lengths[:, None] if mode == "mean" else total
 
 
-def product(x: Tensor, lengths: Tensor) -> Tensor:
-    return ((real_positions(lengths, x.shape[1]) / lengths[:, None]).to(x.dtype)[:, None] @ x)[:, 0]
+def product(x: Tensor, lengths: Tensor, mode: str) -> Tensor:
+    real = real_positions(lengths, x.shape[1])
+    weights = real / lengths[:, None] if mode == "mean" else real
+    return (weights.to(x.dtype)[:, None] @ x).squeeze(1)
 
 
 def pool(mode: str, features: int, training: bool) -> Workload:
@@ -32,7 +35,7 @@ def pool(mode: str, features: int, training: bool) -> Workload:
         "torch.compile": lambda x, p=0: compiled(x, lengths, mode),
     }
     if mode == "mean":
-        functions["bmm"] = lambda x, p=0: product(x, lengths)
+        functions["bmm"] = lambda x, p=0: product(x, lengths, mode)
     contenders = {
         name: forward_backward(f, [x], grad) if training else forward_only(f, x)
         for name, f in functions.items()

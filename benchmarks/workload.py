@@ -40,6 +40,20 @@ class Workload:
     dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
 
 
+def check_results(
+    contenders: dict[str, Contender], tolerance: float, work: str, floor: float = 0
+) -> None:
+    """Without dropout, since peers draw other masks. Errors are relative to at least `floor`."""
+    ours = [x.detach().clone() for x in contenders[OURS](0.0)]
+    for name, contender in contenders.items():
+        if name == CLONE:
+            continue
+        for index, (mine, theirs) in enumerate(zip(ours, contender(0.0), strict=True)):
+            error = (mine.float() - theirs.float()).norm() / theirs.float().norm().clamp(min=floor)
+            if not error < tolerance:
+                raise SystemExit(f"{work}: result {index} differs from {name}'s by {error:.1e}")
+
+
 def forward_backward(
     function: Callable[..., Tensor], inputs: Sequence[Tensor], grad: Tensor
 ) -> Contender:

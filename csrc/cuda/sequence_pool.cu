@@ -7,6 +7,7 @@
 
 #include "cuda/elements.cuh"
 #include "cuda/launch.cuh"
+#include "cuda/warp.cuh"
 
 namespace tx::cuda {
 namespace {
@@ -20,9 +21,10 @@ struct Tiling {
   static Tiling of(const SequencePoolParams& p, int64_t rows) {
     const int64_t columns = p.tokens.columns;
     const int widest = std::bit_ceil(unsigned(std::min<int64_t>(columns, 256)));
+    const int narrowest = std::min(widest, kWarpSize);
     const int parts = std::bit_floor(
-        unsigned(clamp(rows / (2 * kRowsAtOnce), 1, kMaxThreads / std::min(widest, 32))));
-    const int width = std::min(widest, std::max(32, 256 / parts));
+        unsigned(clamp(rows / (2 * kRowsAtOnce), kWarpSize / narrowest, kMaxThreads / narrowest)));
+    const int width = std::min(widest, std::max(kWarpSize, 256 / parts));
     return {width, parts, ceil_div(columns, width)};
   }
 

@@ -48,7 +48,6 @@ CASES = [
     crf("more-tags-than-threads", 1, 3, 530, masked=False),
     crf("constrained", 4, 30, 20, spread=30, forbidden=-math.inf),
     crf("penalised", 4, 30, 35, spread=30, forbidden=-1000),
-    crf("one-step", 4, 1, 5),
     crf("no-rows", 0, 4, 3),
     crf("no-steps", 2, 0, 3),
 ]

@@ -1,0 +1,1 @@
+"""Every op and module beside plain PyTorch, on inputs drawn at random."""

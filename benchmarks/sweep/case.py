@@ -1,0 +1,116 @@
+"""Draws one case, with its way of calling, and times it."""
+
+import contextlib
+import random
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from benchmarks import measure
+from benchmarks.sweep import modules, ops
+from benchmarks.sweep.draw import Draw, Redraw, Trial
+from benchmarks.workload import OURS, Contender, check_results
+
+FAMILIES = [*ops.FAMILIES, *modules.FAMILIES]
+_TYPES = [*[torch.float32] * 5, *[torch.bfloat16] * 2, torch.float16, torch.float64]
+_COMPILED_SHARE, _AUTOCAST_SHARE = 0.02, 0.15
+SMALL = 50e-6  # seconds of torch's, below which the cost of a call is what counts
+CALL_COST = {False: 10e-6, True: 25e-6}  # allowed without gradients, and with them
+
+
+class Timing(NamedTuple):
+    number: int
+    family: str
+    description: str
+    training: bool
+    ours: float
+    peer: str
+    theirs: float
+
+    @property
+    def speed_up(self) -> float:
+        return self.theirs / self.ours
+
+    @property
+    def loses(self) -> bool:
+        return self.ours > self.theirs + CALL_COST[self.training] * (self.theirs <= SMALL)
+
+
+def family_of(number: int) -> Callable[[Draw], Trial]:
+    return FAMILIES[number % len(FAMILIES)]
+
+
+def draw_case(seed: int, number: int) -> tuple[dict[str, Contender], float, bool, Draw]:
+    """The contenders, the dropout probability, whether it trains, and what was drawn."""
+    generator = random.Random(f"{seed}/{number}")
+    torch.manual_seed(generator.getrandbits(32))
+    while True:
+        draw = Draw(generator, generator.choice(_TYPES))
+        with contextlib.suppress(Redraw):
+            trial = family_of(number)(draw)
+            break
+    draw.notes.append(str(draw.dtype).removeprefix("torch."))
+    training = trial.differentiable and draw.flag("training")
+    autocast = draw.dtype == torch.float32 and draw.flag("autocast", _AUTOCAST_SHARE)
+    torch.set_num_threads(1 if draw.flag("1 thread", 0.3) else 2)
+    functions = {OURS: trial.ours, **trial.peers}
+    # Torch's recurrent layers do not compile, and its CRF's loop would be unrolled.
+    if family_of(number).__name__ not in ("recurrent", "crf") and draw.flag(
+        "torch.compile", _COMPILED_SHARE
+    ):
+        torch.compiler.reset()
+        functions = {name: torch.compile(f, dynamic=False) for name, f in functions.items()}
+    contenders = {
+        name: _contender(function, trial, name, training, autocast)
+        for name, function in functions.items()
+    }
+    # Inference drops nothing, unless dropping is all that there is to time.
+    drops = trial.drops and (training or family_of(number) is ops.dropout)
+    return contenders, 0.1 * drops, training, draw
+
+
+def _contender(
+    function: Callable[..., Any], trial: Trial, name: str, training: bool, autocast: bool
+) -> Contender:
+    inputs = [x.detach().requires_grad_(training and x.is_floating_point()) for x in trial.inputs]
+    leaves = [x for x in inputs if x.requires_grad]
+    weights = list(trial.modules[name].parameters()) if trial.modules else []
+    upstream: list[Tensor] = []
+
+    def forward(p: float) -> Tensor:
+        if not autocast:
+            return function(*inputs, p=p)
+        with torch.autocast("cpu", torch.bfloat16):
+            return function(*inputs, p=p)
+
+    def train(p: float) -> Sequence[Tensor]:
+        output = forward(p)
+        if not upstream:
+            values = torch.rand(output.shape, generator=torch.Generator().manual_seed(0))
+            upstream.append(torch.empty_like(output).copy_(values))
+        return output, *torch.autograd.grad(output, leaves + weights, upstream)[: len(leaves)]
+
+    return train if training else lambda p: [forward(p)]
+
+
+def time_case(seed: int, number: int, budget: float) -> Timing:
+    contenders, dropout, training, draw = draw_case(seed, number)
+    description = ", ".join(draw.notes)
+    rounding = torch.bfloat16 if "autocast" in draw.notes else draw.dtype
+    calls = {name: (lambda run=run: run(dropout)) for name, run in contenders.items()}
+
+    def timed(seconds: float) -> Timing:
+        times = measure.interleaved_seconds(calls, seconds)
+        ours = times.pop(OURS)
+        peer = min(times, key=times.__getitem__)
+        family = family_of(number).__name__
+        return Timing(number, family, description, training, ours, peer, times[peer])
+
+    with torch.set_grad_enabled(training):
+        # This shows that both do the same work. The tests are what hold ours to the accuracy rule.
+        check_results(contenders, max(0.02, 32 * torch.finfo(rounding).eps), description, floor=1)
+        timing = timed(budget)
+        # A close call is timed for longer, and that figure stands whichever way it moves.
+        return timed(6 * budget) if timing.speed_up < 1.1 else timing
