@@ -33,6 +33,9 @@ def examples(folder, content, name="a.csv", **options):
         '\ufeffID; Text \r\n1;a, b\r\n;\r\n\r\n2;"é\n""c"""\r\n3;',
         'Reviews, 2026\n\ntext\tid\t\na, b\t1\n"é\n""c"""\t2\t\n\t3\n',
         'id, text\r1, "a, b"\r2, "é\n""c"""\r3,\r',
+        '"row\nnumber",text\n1,"a, b"\n2,"é\n""c"""\n3,\n',
+        'Title\r\ntext;"a\r\n\r\nnote"\r\na, b;1\r\n"é\n""c""";2\r\n;3',
+        '"An open title\nid,text\n1,"a, b"\n2,"é\n""c"""\n3,\n',
         'text\na, b\n\n"é\n""c"""\n""\n',
     ],
 )
@@ -52,6 +55,7 @@ def test_csv_cell_of_a_megabyte(tmp_path):
         (b"text,Text\na,b\n", "line 1: two columns"),
         (b'id,text\n1,"a\nb"\n2,c, d\n', "line 4: 3 cells, but the header has 2"),
         (b"id,text\n1\n", "line 2: 1 cells"),
+        (b'"i\nd",text\n1\n', "line 3: 1 cells"),
         (b'text\na\n"b\nc\n', "line 3: .*quotes"),
         ("text\na".encode("utf-16-le"), "NUL characters.*--encoding"),
         (b"text\na\ncaf\xe9\n", "line 3: not UTF-8"),

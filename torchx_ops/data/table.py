@@ -14,6 +14,7 @@ Rows = list[tuple[int, list[str]]]  # each row's first line, and its named cells
 
 _DELIMITERS = ",;\t|"
 _MAX_TITLE_LINES = 20
+_MAX_HEADER_LINES = 1000
 
 
 def _key(name: str) -> str:
@@ -38,9 +39,9 @@ def delimited_rows(source: object, text: str, names: Sequence[str]) -> Rows:
     """The rows that are not blank. The header may be in any letter case, and below a title."""
     csv.field_size_limit(2**31 - 1)
     lines = io.StringIO(text, newline="").readlines()
-    start, delimiter, header, columns = _find_header(source, lines[: 1 + _MAX_TITLE_LINES], names)
+    start, delimiter, header, columns = _find_header(source, lines, names)
     width = len(header)
-    parsed = _parse_either_way(source, lines, start + 1, delimiter, width)
+    parsed = _parse_either_way(source, lines, start, delimiter, width)
     # Empty cells past the header are padding only if most rows have them.
     widest = max(width, statistics.mode(len(cells) for _, cells in parsed or [(0, header)]))
     keys = [_key(cell) for cell in header]
@@ -67,11 +68,12 @@ def delimited_rows(source: object, text: str, names: Sequence[str]) -> Rows:
 def _find_header(
     source: object, lines: list[str], names: Sequence[str]
 ) -> tuple[int, str, list[str], list[int]]:
-    for index, line in enumerate(lines):
+    """The number of lines up to the header's end, the delimiter, its cells and the named ones."""
+    for index in range(min(len(lines), 1 + _MAX_TITLE_LINES)):
         for delimiter in _DELIMITERS:
-            header = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+            header, count = _first_row(lines[index : index + _MAX_HEADER_LINES], delimiter)
             if columns := _positions(f"{source}, line {index + 1}", header, names):
-                return index, delimiter, header, columns
+                return index + count, delimiter, header, columns
     first = next((line.strip() for line in lines if line.strip()), None)
     if first is None:
         raise InputError(f"{source}: the file is empty")
@@ -83,6 +85,15 @@ def _find_header(
     raise InputError(
         f"{source}: no header row with {_wanted(names)} ({flags}); it starts with {first[:80]!r}"
     )
+
+
+def _first_row(lines: list[str], delimiter: str) -> tuple[list[str], int]:
+    """Its cells, and how many lines it takes: more than one only if its quotes pair up."""
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        return next(reader), reader.line_num
+    except csv.Error:
+        return next(csv.reader(lines[:1], delimiter=delimiter, skipinitialspace=True)), 1
 
 
 def _parse_either_way(
