@@ -69,8 +69,24 @@ def test_capped_scores_are_left_alone_or_refused():
         **SIZES, intermediate_size=8, num_key_value_heads=2, head_dim=4
     )
     model = tx.accelerate(transformers.AutoModel.from_config(config, attn_implementation="eager"))
-    assert "left alone" in tx.acceleration_report(model)[""]
+    assert (
+        "left alone: it caps its scores (attn_logit_softcapping)"
+        in tx.acceleration_report(model)[""]
+    )
     tx.register_transformers()
     model.set_attn_implementation("torchx_ops")
     with pytest.raises(ValueError, match="no softcap"):
         model(LEFT)
+
+
+@pytest.mark.parametrize(
+    ("attribute", "value", "reason"),
+    [
+        ("_supports_sdpa", False, "GPT2Model does not support scaled_dot_product_attention"),
+        ("_can_set_attn_implementation", lambda: False, "through transformers' AttentionInterface"),
+    ],
+)
+def test_report_says_why_attention_stays(attribute, value, reason):
+    model = build("gpt2").transformer
+    setattr(model, attribute, value)
+    assert reason in tx.acceleration_report(tx.accelerate(model))[""]

@@ -64,14 +64,17 @@ def is_switched(model: Any) -> bool:
 
 def objection(model: Any) -> str | None:
     for part in filter(is_model, model.modules()):
-        if not (
-            hasattr(part, "_can_set_attn_implementation")
-            and part._supports_sdpa
-            and part._can_set_attn_implementation()
-        ):
-            return "its attention cannot be replaced"
-        if getattr(part.config, "attn_logit_softcapping", None) or part.config.output_attentions:
-            return "it caps its scores, or returns its attention weights"
+        name = type(part).__name__
+        if getattr(part.config, "attn_logit_softcapping", None):
+            return "it caps its scores (attn_logit_softcapping), which our attention cannot do"
+        if part.config.output_attentions:
+            return "it returns its attention weights (output_attentions), which ours never forms"
+        if not hasattr(part, "_can_set_attn_implementation"):
+            return "this release of transformers cannot switch a model's attention"
+        if not part._supports_sdpa:
+            return f"{name} does not support scaled_dot_product_attention, which ours stands in for"
+        if not part._can_set_attn_implementation():
+            return f"{name} does not call its attention through transformers' AttentionInterface"
         if part.config._attn_implementation not in ("eager", "sdpa", NAME):
             return f"it was set to use {part.config._attn_implementation}"
     return None
