@@ -84,6 +84,8 @@ void backward_rows(const NormBackwardParams& p, int64_t begin, int64_t end, T* t
       const Vec<T> normal = fill_missing(load(normals + i) * inverse_deviation, extent, 0);
       const Vec<T> grad = load(grads + i, extent), weighted = grad * load(weight + i, extent);
       store(normals + i, normal);
+      // Kept as rounded: a fused product would not cancel against a mean of rounded ones.
+      store(grad_buffer + i, weighted);
       store(grad_weight + i, load(grad_weight + i) + grad * normal);
       store(grad_bias + i, load(grad_bias + i) + grad);
       grad_total += weighted;
@@ -94,7 +96,7 @@ void backward_rows(const NormBackwardParams& p, int64_t begin, int64_t end, T* t
     const T* grad_sum = p.grad_sum ? read<T>(p.grad_sum[row], size, extra_buffer) : nullptr;
     T* result = destination<T>(p.grad_residual[row], grad_buffer);
     for_each_vector<T>(size, [&](int64_t i, auto extent) {
-      const Vec<T> weighted = load(grads + i, extent) * load(weight + i);
+      const Vec<T> weighted = load(grad_buffer + i);
       const Vec<T> grad =
           (weighted - grad_mean - load(normals + i) * aligned_mean) * inverse_deviation;
       store(result + i, grad_sum ? grad + load(grad_sum + i, extent) : grad, extent);
