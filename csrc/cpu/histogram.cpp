@@ -197,6 +197,7 @@ void tx::histogram_forward(const HistogramParams& p, const Device& device) {
       }
     }
     const Binner<K> binner(p.bins, device.op);
+    if (p.slices == 0) return;  // the histogram has no memory, and memset takes no null pointer
     if (p.walk.size() == 0) return write_zeros(p.hist, p.slices * p.columns);
     p.weights.data ? tally_slices<K, double>(p, binner) : tally_slices<K, int64_t>(p, binner);
   });
