@@ -20,11 +20,11 @@ def build_once(library, name):
         return native_build.build([library], folder)[0]
 
 
-def python(*arguments, **environment):
+def python(*arguments, folder=native_build.ROOT, **environment):
     return subprocess.run(
         [sys.executable, *arguments],
         env={**os.environ, **environment},
-        cwd=native_build.ROOT,
+        cwd=folder,
         capture_output=True,
         text=True,
     )

@@ -1,0 +1,115 @@
+"""Valid calls of random sizes and options, for the ops that tests/ops draws only in part."""
+
+import pytest
+import torch
+
+from tests.ops.harness import threads
+from tests.stress.variations import ROUNDS, length, scattered, seeded
+from tests.stress.verdict import assert_accurate
+from torchx_ops.check.accuracy import FLOAT_TYPES, outputs_and_gradients
+from torchx_ops.check.cases import attention, histogram, pad, pairs, recurrent, rows
+from torchx_ops.check.cases.operands import bias, keep
+from torchx_ops.ops import recurrent as scan
+
+
+def coin(random):
+    return random.random() < 0.5
+
+
+def shape(random, last):
+    return (*(length(random, 9) for _ in range(random.randint(1, 3))), last)
+
+
+def broadcasting(random, sizes):
+    return tuple(random.choice([1, n]) for n in sizes[random.randint(0, len(sizes)) :])
+
+
+def probability(random):
+    return random.choice([0.0, 0.1, 0.5, 0.9])
+
+
+def softmax(random):
+    sizes = shape(random, length(random, 300))
+    mask_sizes = broadcasting(random, sizes)
+    mask = random.choice([None, lambda: keep(*mask_sizes), lambda: bias(*mask_sizes)])
+    scale = random.choice([1.0, 0.3, -0.5])
+    return rows.softmax("random", sizes, mask, scale=scale, is_causal=coin(random))
+
+
+def dropout(random):
+    return rows.dropout("random", shape(random, length(random, 1100)), random.random())
+
+
+def norm(random):
+    options = {"p": probability(random), "eps": random.choice([1e-5, 0.5])}
+    sizes, affine = shape(random, length(random, 300)), random.randint(0, 2)
+    return rows.norm("random", sizes, affine=affine, return_sum=coin(random), **options)
+
+
+def cmul(random):
+    *leading, last = shape(random, 2 * length(random, 70))
+    a, b = ((*broadcasting(random, leading), random.choice([2, last, last])) for _ in range(2))
+    return pairs.cmul("random", a, b)
+
+
+def rope(random):
+    count = length(random, 40)
+    sizes = shape(random, 2 * count + length(random, 9, 0))
+    table = (*broadcasting(random, sizes[:-1]), count)
+    return pairs.rope("random", sizes, table, interleaved=coin(random))
+
+
+def padding(random):
+    sizes = shape(random, length(random, 70))
+    padded = sizes[::-1][: random.randint(1, 3)]
+    widths = [random.randint(-((n - 1) // 2), n + 5) for n in padded for _ in range(2)]
+    return pad.pad("random", sizes, tuple(widths), random.choice(pad.MODES))
+
+
+def counting(random):
+    sizes = shape(random, length(random, 300))
+    dim = random.choice([None, random.randrange(len(sizes))])
+    options = {"bins": length(random, 300), "range": random.choice([None, (0, 16)])}
+    return histogram.histogram("random", sizes, dim=dim, right=coin(random), **options)
+
+
+def varlen(random):
+    batch, key_heads = random.randint(1, 5), random.randint(1, 2)
+    lengths = [[length(random, most, 0) for _ in range(batch)] for most in (110, 280)]
+    options = {"dropout_p": probability(random), "spare": random.randint(0, 3)}
+    options |= random.choice([{}, {"is_causal": True}, attention.BOTTOM_RIGHT])
+    heads = key_heads * random.randint(1, 3)
+    return attention.varlen("random", *lengths, heads, key_heads, length(random, 70), **options)
+
+
+def layer(random):
+    cell = random.choice([scan.LSTM, scan.LSTM, scan.GRU, scan.GRU_RESET_BEFORE, scan.RNN_TANH])
+    layout, hidden = random.choice(["packed", "padded", "time-major"]), length(random, 70)
+    lengths = [length(random, 5, 0) for _ in range(length(random, 20))]
+    if layout == "time-major":
+        lengths = [max(lengths)] * len(lengths)
+    options = {"layout": layout, "reverse": coin(random), "bias": coin(random)}
+    if cell == scan.LSTM:
+        options |= {"peephole": coin(random), "projection": coin(random) * length(random, hidden)}
+    return recurrent.recurrent("random", cell, lengths, length(random, 40), hidden, **options)
+
+
+@pytest.mark.parametrize(
+    "draw", [softmax, dropout, norm, cmul, rope, padding, counting, varlen, layer]
+)
+@pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
+def test_accuracy(draw, dtype):
+    random = seeded(f"{draw.__name__} {dtype}")
+    for _ in range(5 * ROUNDS):
+        case = draw(random)
+        inputs = [scattered(x, random) for x in case.inputs(dtype, "cpu")]
+        with threads(random.choice([1, 2, 5])):
+            results = outputs_and_gradients(case, inputs, lambda x: scattered(x, random))
+        assert_accurate(case, inputs, results)
+
+
+def test_norm_of_one_column_has_no_gradient():
+    """Its inverse deviation, 1 / √eps, magnifies whatever fails to cancel."""
+    case = rows.norm("one-column", (50, 1))
+    _, grad_x, *_ = outputs_and_gradients(case, case.inputs(torch.float32, "cpu"))
+    assert grad_x.count_nonzero() == 0
