@@ -6,8 +6,9 @@ from typing import Any
 
 from torchx_ops.cli.options import COUNT, POSITIVE, SEED, SHARE
 from torchx_ops.errors import InputError
+from torchx_ops.training.description import SETTINGS, check_fields
 from torchx_ops.training.preparation import MODEL_OPTIONS
-from torchx_ops.training.text_model import ARCHITECTURES
+from torchx_ops.training.text_model import ARCHITECTURES, check_model
 
 _OPTIONS: dict[str, tuple[Any, str]] = {
     "epochs": (COUNT, "passes over the texts (transformer: 1, lstm: 3; more for few texts)"),
@@ -93,6 +94,13 @@ def add_settings(parser: argparse.ArgumentParser, task: str) -> None:
         parser.add_argument(
             _flag(name), **parsing, help=meaning if shown is None else f"{meaning} ({shown})"
         )
+
+
+def check_stored(task: str, stored: dict[str, Any]) -> None:
+    """A default in place of a lost setting would go on with another training than the run's."""
+    check_model(task, stored["model"], "settings.model")
+    names = _defaults(task, stored["model"])
+    check_fields(stored, {name: SETTINGS[name] for name in names}, names, "settings.")
 
 
 def resolve_settings(options: argparse.Namespace, stored: dict[str, Any] | None) -> dict[str, Any]:

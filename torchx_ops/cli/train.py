@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from torchx_ops.cli.options import NOT_NEGATIVE, add_device, add_encoding, add_text_column
-from torchx_ops.cli.settings import add_settings, resolve_settings
+from torchx_ops.cli.settings import add_settings, check_stored, resolve_settings
 from torchx_ops.data.labelled import Reader
 from torchx_ops.errors import InputError
 from torchx_ops.training import run_folder
@@ -91,12 +91,8 @@ def run(options: argparse.Namespace) -> None:
             "data_sha256": prepared.fingerprint,
             **prepared.text_model.describe(),
         }
-        if checkpoint and any(
-            checkpoint.description.get(key) != x for key, x in description.items()
-        ):
-            raise InputError(
-                f"{folder}: cannot resume, since it began with other data, --test or --vocab"
-            )
+        if checkpoint:
+            _require_same_run(folder, checkpoint, description | {"steps": prepared.task.steps})
         if job.total(
             [job.broadcast(prepared.fingerprint.encode()) != prepared.fingerprint.encode()]
         )[0]:
@@ -137,11 +133,20 @@ def _last_checkpoint(job: Job, folder: Path, task: str) -> run_folder.Checkpoint
     checkpoint = run_folder.Checkpoint(
         json.loads(description), job.broadcast(found.content if found else b"")
     )
-    if checkpoint.description.get("task") != task or not isinstance(
-        checkpoint.description.get("settings"), dict
-    ):
+    if checkpoint.description["task"] != task:
         raise InputError(f"{folder}: cannot resume, since it holds no settings of `train {task}`")
+    with run_folder.reporting_damage(folder):
+        check_stored(task, checkpoint.description["settings"])
     return checkpoint
+
+
+def _require_same_run(folder: Path, checkpoint: run_folder.Checkpoint, now: dict[str, Any]) -> None:
+    for key, value in now.items():
+        if checkpoint.description.get(key) != value:
+            raise InputError(
+                f"{folder}: cannot resume, since it began with other data, --test or --vocab, or "
+                f"{run_folder.DESCRIPTION} was edited ({key!r} differs)"
+            )
 
 
 def _verdict(prepared: Preparation, last: Record) -> str:

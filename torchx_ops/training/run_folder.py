@@ -19,6 +19,7 @@ import safetensors.torch
 from torch import Tensor
 
 from torchx_ops.errors import InputError
+from torchx_ops.training.description import check
 
 FORMAT_VERSION = 1
 DESCRIPTION, METRICS, CURVE = "run.json", "metrics.jsonl", "curve.png"
@@ -66,6 +67,8 @@ def reporting_damage(folder: Path) -> Iterator[None]:
         TypeError,
         AttributeError,
         RuntimeError,
+        ArithmeticError,
+        AssertionError,  # as torch's modules check their sizes
         safetensors.SafetensorError,
     ) as error:
         cause = f"no {error}" if isinstance(error, KeyError) else " ".join(str(error).split())
@@ -77,16 +80,23 @@ def read(folder: Path) -> Checkpoint:
         raise InputError(f"{folder}: not a trained run, since it has no {DESCRIPTION}")
     with reporting_damage(folder):
         description = json.loads((folder / DESCRIPTION).read_bytes())
-        if (version := description["format_version"]) != FORMAT_VERSION:
+        if not isinstance(description, dict):
+            raise ValueError("not a JSON object")
+        version = description["format_version"]
+        if isinstance(version, int) and version != FORMAT_VERSION:
             raise InputError(
-                f"{folder}: has format {version!r}, and this torchx_ops reads format "
+                f"{folder / DESCRIPTION}: has format {version}, and this torchx_ops reads format "
                 f"{FORMAT_VERSION}; upgrade torchx_ops"
             )
+        check(description)
         if not _WEIGHTS.fullmatch(name := description["weights"]):
             raise ValueError(f"{name!r} is no name for weights")
         content = (folder / name).read_bytes()
         if hashlib.sha256(content).hexdigest() != description["weights_sha256"]:
-            raise InputError(f"{folder / name}: damaged, or from another run")
+            raise InputError(
+                f"{folder / name}: damaged, or from another run: its hash is not the "
+                f"'weights_sha256' in {DESCRIPTION}"
+            )
     return Checkpoint(description, content)
 
 
@@ -146,7 +156,8 @@ def check_usable(folder: Path, resume: bool, overwrite: bool) -> None:
         raise InputError(f"{folder}: is a file; name a folder")
     names = [path.name for path in folder.iterdir()]
     if not (_describes_a_run(folder / DESCRIPTION) or _BEFORE_FIRST_CHECKPOINT.issuperset(names)):
-        raise InputError(f"{folder}: already exists, and is not a run; name another folder")
+        why = f" (its {DESCRIPTION} has no 'weights_sha256')" * (DESCRIPTION in names)
+        raise InputError(f"{folder}: already exists, and is not a run{why}; name another folder")
     if names and not (resume or overwrite):
         raise InputError(
             f"{folder}: already exists; add --resume or --overwrite, or name another folder"

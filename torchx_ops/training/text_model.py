@@ -13,6 +13,7 @@ from torchx_ops import models
 from torchx_ops.errors import InputError
 from torchx_ops.training import run_folder
 from torchx_ops.training.codec import Codec
+from torchx_ops.training.description import check_fields, one_of
 
 ARCHITECTURES: dict[str, dict[str, Callable[..., Any]]] = {
     "classifier": {"transformer": models.TransformerClassifier, "lstm": models.LSTMClassifier},
@@ -24,6 +25,11 @@ ARCHITECTURES: dict[str, dict[str, Callable[..., Any]]] = {
         },
     },
 }
+
+
+def check_model(task: str, kind: str, key: str) -> None:
+    """For the value of this key in run.json."""
+    check_fields({key: kind}, {key: one_of(*ARCHITECTURES[task])}, [key])
 
 
 @dataclass
@@ -63,6 +69,7 @@ class TextModel:
             if (found := description["task"]) != task:
                 command = "generate" if task == "classifier" else "predict"
                 raise InputError(f"{folder}: was made by `train {found}`, so it is for `{command}`")
+            check_model(task, description["model"], "model")
             with torch.device("meta"):
                 loaded = cls(
                     task,
