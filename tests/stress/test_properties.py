@@ -13,8 +13,9 @@ from tests.ops.harness import kernel_calls
 from tests.stress.replay import WIRED, forward_calls, needs_grad, without_statistics
 from tests.stress.variations import ROUNDS, scattered, seeded, spoiled, varied
 from tests.stress.verdict import assert_accurate
-from torchx_ops.check.accuracy import FLOAT_TYPES, as_tuple, outputs_and_gradients
+from torchx_ops.check.accuracy import FLOAT_TYPES, as_tuple, largest, outputs_and_gradients
 from torchx_ops.check.cases import CASES
+from torchx_ops.ops.dtypes import accumulator
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
@@ -98,6 +99,16 @@ def test_forward_ops_and_their_gradients(case):
                 assert_accurate(wired, inputs, results, partial(results_of, direct))
 
 
+def assert_same_but_for_the_order_of_sums(actual, expected, terms):
+    """A broadcast's gradient is summed in memory order. The bound is the accuracy rule's floor."""
+    for ours, theirs in zip(actual, expected, strict=True):
+        floor = 0
+        if ours.is_floating_point():
+            summing = terms**0.5 * torch.finfo(accumulator(ours.dtype)).eps
+            floor = max(summing, torch.finfo(ours.dtype).eps) * largest(theirs.nan_to_num(0, 0, 0))
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=floor)
+
+
 def signature(outputs):
     return [(x.shape, x.dtype) for x in as_tuple(outputs)]
 
@@ -110,7 +121,7 @@ def test_every_op_alone(case):
         args = [x.detach() if isinstance(x, Tensor) else x for x in args]
         expected = without_statistics(WIRED[op], op(*args))
         actual = without_statistics(WIRED[op], op(*(scattered(x, random) for x in args)))
-        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+        assert_same_but_for_the_order_of_sums(actual, expected, case.terms)
         for _ in range(2 * rounds(case)):
             changed = random.choice([varied, spoiled])(args, random, optional_arguments(op))
             with refusal_allowed([WIRED[op].name], changed):
