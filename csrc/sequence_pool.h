@@ -17,6 +17,9 @@ struct PooledRange {
 };
 
 struct SequencePoolParams {
+  // Sums run over this many terms and are then added up, or long ones would stall in float32.
+  static constexpr int64_t kBlockTerms = 512;
+
   Pooling mode;
   Sequences sequences;
   Strided tokens;        // (positions, columns): the input, or in backward its dense gradient

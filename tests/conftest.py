@@ -31,7 +31,10 @@ def seeded():
 @pytest.fixture
 def deterministic(monkeypatch):
     """Without it, a GPU sums a broadcast mask's gradient in no fixed order."""
-    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", False)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
 
 
 def pytest_generate_tests(metafunc):

@@ -1,4 +1,4 @@
-"""Cases for the modules with weights, for `accelerate`, and for the models that the command trains."""
+"""Cases for the modules with weights, for `accelerate`, and for the command's models."""
 
 import copy
 from collections.abc import Callable

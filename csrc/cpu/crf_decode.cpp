@@ -27,12 +27,13 @@ void best_incoming(const Scores<T>& scores, const T* before, int64_t first, T* b
 template <class T>
 TX_INLINE int64_t best_tag(const Scores<T>& scores, const T* a, const T* b) {
   const T largest = scores.largest_sum(a, b);
-  Vec<T> negated = splat(T(1 - scores.tags));
+  Vec<T> negated = splat(T(-scores.tags));
   scores.for_each_tag_vector([&](int64_t i) {
     const Vec<T> here = -lane_indices<T>() - T(i);
     negated = load(a + i) + load(b + i) == largest ? max(here, negated) : negated;
   });
-  return -max_lanes(negated);
+  const int64_t tag = -max_lanes(negated);
+  return tag < scores.tags ? tag : 0;  // all are NaN
 }
 
 template <class T>

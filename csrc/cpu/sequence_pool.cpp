@@ -100,17 +100,30 @@ void reduce_columns(const Strided& columns, State* states) {
   }
 }
 
-template <class T, bool Max>
-void pool(const SequencePoolParams& p, const Task& task, Running<T, Max>* states) {
-  const auto [begin, end] = p.range(task.span.length);
-  Strided rows = task.slots.some_rows(begin, end - begin);
-  std::fill_n(states, ceil_div(rows.columns, kLanes<T>), Running<T, Max>());
+template <class T, class State>
+void reduce_block(const Strided& rows, State* states) {
   if (rows.column_stride == 1 && rows.dtype == kDtype<T>) {  // the same call, with both constant
     reduce_rows<T>({rows.data, kDtype<T>, rows.rows, rows.columns, rows.row_stride, 1}, states);
   } else if (rows.row_stride == 1 && rows.rows >= kLanes<T> / 2) {
     reduce_columns<T>(rows.transposed(), states);
   } else {
     reduce_rows<T>(rows, states);
+  }
+}
+
+// `states` has room for two rows of them.
+template <class T, bool Max>
+void pool(const SequencePoolParams& p, const Task& task, Running<T, Max>* states) {
+  const auto [begin, end] = p.range(task.span.length);
+  const Strided rows = task.slots.some_rows(begin, end - begin);
+  const int64_t vectors = ceil_div(rows.columns, kLanes<T>);
+  const int64_t block = Max ? rows.rows : SequencePoolParams::kBlockTerms;
+  std::fill_n(states, vectors, Running<T, Max>());
+  reduce_block<T>(rows.some_rows(0, block), states);
+  for (int64_t first = block; first < rows.rows; first += block) {
+    std::fill_n(states + vectors, vectors, Running<T, Max>());
+    reduce_block<T>(rows.some_rows(first, block), states + vectors);
+    for (int64_t i = 0; i < vectors; ++i) states[i].value += states[vectors + i].value;
   }
   const T divisor = p.divisor<T>(task.span.length);
   for_each_vector<T>(rows.columns, [&](int64_t i, auto extent) {
@@ -130,7 +143,7 @@ void forward(const SequencePoolParams& p) {
     return end - begin;
   };
   share_tasks(p, rows_in, [&](int64_t width) {
-    return [&p, states = Buffer<Running<T, Max>>(width / kLanes<T>)](const Task& task) {
+    return [&p, states = Buffer<Running<T, Max>>(2 * width / kLanes<T>)](const Task& task) {
       pool<T, Max>(p, task, states);
     };
   });

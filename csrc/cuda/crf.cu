@@ -7,7 +7,7 @@ namespace tx::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int64_t kMaxSharedTable = 4096, kMaxTablesSize = 1 << 25;  // in values
+constexpr int64_t kMaxSharedTable = 8192, kMaxTablesSize = 1 << 25;  // in values
 
 template <class T>
 struct Transitions {
@@ -134,12 +134,15 @@ TX_DEVICE void backward_sequence(const CrfParams& p, const Chain<T>& chain,
     __syncthreads();
     chain.for_each_tag([&](int tag) {
       T sum = 0;
-#pragma unroll 4
-      for (int to = 0; to < tags; ++to) {
-        const T share = exp(alphas[tag] + transitions.into[to * tags + tag] - incoming[to]);
-        const T both = share * marginals[to];
-        table[to * tags + tag] += ((tag == path_tag && to == next_tag) - both) * grad;
-        sum += both;
+      for (int first = 0; first < tags; first += kLoadsAtOnce) {
+        T updated[kLoadsAtOnce] = {};
+        for_each_load(first, tags, [&](int i, int to) {
+          const T share = exp(alphas[tag] + transitions.into[to * tags + tag] - incoming[to]);
+          const T both = share * marginals[to];
+          updated[i] = table[to * tags + tag] + ((tag == path_tag && to == next_tag) - both) * grad;
+          sum += both;
+        });
+        for_each_load(first, tags, [&](int i, int to) { table[to * tags + tag] = updated[i]; });
       }
       weights[tag] = sum;
     });

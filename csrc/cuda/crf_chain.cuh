@@ -10,7 +10,17 @@
 
 namespace tx::cuda {
 
-constexpr int kMaxChainThreads = 512;
+constexpr int kMaxChainThreads = 512, kLoadsAtOnce = 8;
+
+// Calls body(i, first + i) for the next few indices below `end`. Loading a run into registers
+// before storing any of it lets the loads overlap, which possible aliasing otherwise forbids.
+template <class Body>
+TX_DEVICE void for_each_load(int first, int end, Body body) {
+#pragma unroll
+  for (int i = 0; i < kLoadsAtOnce; ++i) {
+    if (first + i < end) body(i, first + i);
+  }
+}
 
 struct ChainPlan {
   int threads;
@@ -68,11 +78,16 @@ class Chain {
       }
       __syncthreads();
       with_type_computed_as<T>(row_at(0).dtype, [&]<class E>(E) {
-#pragma unroll 4
-        for (int i = threadIdx.x; i < count * tags_; i += blockDim.x) {
-          const int k = i / tags_;
-          if (path[k] != kMasked) stage()[i] = widen(element<E>(row_at(step_at(k)), i - k * tags_));
-        }
+        for_each_tag([&](int tag) {
+          for (int first = 0; first < count; first += kLoadsAtOnce) {
+            E loaded[kLoadsAtOnce] = {};
+            for_each_load(first, count, [&](int i, int k) {
+              if (path[k] != kMasked) loaded[i] = element<E>(row_at(step_at(k)), tag);
+            });
+            for_each_load(first, count,
+                          [&](int i, int k) { stage()[k * tags_ + tag] = widen(loaded[i]); });
+          }
+        });
       });
       __syncthreads();
       for (int k = 0; k < count; ++k) {

@@ -33,8 +33,10 @@ struct Tiling {
   TX_DEVICE int part() const { return threadIdx.x / width; }
 };
 
-int64_t mean_slots(const Sequences& sequences) {
-  return sequences.offsets ? sequences.positions / sequences.batch : sequences.positions;
+// The host knows only the mean length of packed sequences, and one may be far longer.
+int64_t typical_slots(const Sequences& sequences) {
+  if (!sequences.offsets) return sequences.positions;
+  return std::max(sequences.positions / sequences.batch, std::min<int64_t>(sequences.positions, 32));
 }
 
 template <class T>
@@ -67,6 +69,8 @@ __global__ void __launch_bounds__(kMaxThreads)
   const Strided rows = p.slots(sequence, span);
   const PooledRange range = p.range(column < rows.columns ? span.length : 0);
   Running<T> mine{0, -1};
+  T earlier_blocks = 0;
+  int64_t terms = 0;
   with_type_computed_as<T>(rows.dtype, [&]<class E>(E) {
     const int64_t step = tiling.parts;
     for (int64_t row = range.begin + tiling.part(); row < range.end; row += kRowsAtOnce * step) {
@@ -80,8 +84,14 @@ __global__ void __launch_bounds__(kMaxThreads)
         const int64_t position = row + k * step;
         if (position < range.end) mine.take(p.mode, {T(widen(loaded[k])), int32_t(position)});
       }
+      terms += kRowsAtOnce;
+      if (p.mode != Pooling::Max && terms % SequencePoolParams::kBlockTerms == 0) {
+        earlier_blocks += mine.value;
+        mine.value = 0;
+      }
     }
   });
+  if (p.mode != Pooling::Max) mine.value += earlier_blocks;
   auto* const shared = reinterpret_cast<Running<T>*>(shared_memory());
   for (int half = tiling.parts / 2; half > 0; half /= 2) {
     if (tiling.part() >= half && tiling.part() < 2 * half) shared[threadIdx.x] = mine;
@@ -119,7 +129,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 
 void tx::sequence_pool_forward(const SequencePoolParams& p, const Device& device) {
   using namespace cuda;
-  const PooledRange typical = p.range(mean_slots(p.sequences));
+  const PooledRange typical = p.range(typical_slots(p.sequences));
   const Tiling tiling = Tiling::of(p, typical.end - typical.begin);
   const int threads = tiling.width * tiling.parts;
   with_compute_type(p.tokens.dtype, [&]<class T>(T) {
@@ -130,7 +140,7 @@ void tx::sequence_pool_forward(const SequencePoolParams& p, const Device& device
 
 void tx::sequence_pool_backward(const SequencePoolParams& p, const Device& device) {
   using namespace cuda;
-  const Tiling tiling = Tiling::of(p, mean_slots(p.sequences));
+  const Tiling tiling = Tiling::of(p, typical_slots(p.sequences));
   with_compute_type(p.tokens.dtype, [&]<class T>(T) {
     const Grid grid{p.sequences.batch * tiling.tiles, tiling.width * tiling.parts};
     launch(spread_tiles<T>, grid, device, p, tiling);

@@ -73,6 +73,12 @@ def test_first_maximum_or_first_nan_takes_the_gradient(time_last, device):
         assert_close(results(), (pooled, grad), equal_nan=True)
 
 
+@pytest.mark.large
+def test_long_sums_do_not_drift(device):
+    x = torch.full((1, 1, 40), 0.1, device=device).expand(1, 10**6, 40)
+    assert_close(tx.sequence_pool(x), x[:, 0], rtol=1000 * 2**-23, atol=0)
+
+
 def test_half_precision_sums_do_not_stall_or_overflow(device):
     x = torch.full((1, 3000, 2), 100.0, dtype=torch.float16, device=device)
     assert tx.sequence_pool(x, "mean").tolist() == [[100, 100]]

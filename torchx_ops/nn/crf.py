@@ -5,6 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from torchx_ops.ops.crf import crf_decode, crf_log_likelihood, crf_marginals
+from torchx_ops.ops.dtypes import accumulator
 
 _REDUCTIONS = ("none", "sum", "mean", "token_mean")
 
@@ -50,7 +51,8 @@ class CRF(nn.Module):
             return likelihoods
         if reduction == "token_mean":
             steps = max(tags.numel(), 1) if mask is None else mask.count_nonzero().clamp(min=1)
-            return (likelihoods / steps).sum()
+            total = likelihoods.sum(dtype=accumulator(likelihoods.dtype))  # float16 would overflow
+            return (total / steps).to(likelihoods.dtype)
         return likelihoods.sum() if reduction == "sum" else likelihoods.mean()
 
     def decode(self, emissions: Tensor, mask: Tensor | None = None) -> list[list[int]]:

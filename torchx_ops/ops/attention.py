@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchx_ops.ops.dropout_bits import draw_seed, drop
-from torchx_ops.ops.dtypes import accumulator, autocast_down
+from torchx_ops.ops.dtypes import accumulator, any_autocast, autocast_down
 from torchx_ops.ops.lengths import lengths_on_device, real_positions
 from torchx_ops.ops.masked_softmax import softmax_where, unmasked
 from torchx_ops.ops.tracing import constant_when_compiled
@@ -44,7 +44,8 @@ def attention(
         lower_right = attn_mask.variant.name == "LOWER_RIGHT"  # type: ignore[attr-defined]
         attn_mask, is_causal = None, True
         causal_align = "bottom_right" if lower_right else "top_left"
-    query, key, value = autocast_down(query), autocast_down(key), autocast_down(value)
+    if any_autocast():
+        query, key, value = autocast_down(query), autocast_down(key), autocast_down(value)
     if query_lengths is not None:
         query_lengths = lengths_on_device("attention", "query_lengths", query_lengths, query)
     if key_lengths is not None:
@@ -67,7 +68,8 @@ def kernel_options(
     if scale is None:
         scale = 1 / math.sqrt(max(query.shape[-1], 1))
     causal = _ALIGNMENTS[align] if is_causal else _NOT_CAUSAL
-    return draw_seed(op, dropout_p, query), dropout_p, scale, causal, _allows_tf32()
+    seed = draw_seed(op, dropout_p, query) if dropout_p else None
+    return seed, dropout_p, scale, causal, query.is_cuda and _allows_tf32()
 
 
 @constant_when_compiled

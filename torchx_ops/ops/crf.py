@@ -33,7 +33,7 @@ def crf_log_likelihood(
     chain = _chain(emissions, transitions, start, end, mask)
     path = as_int64(op, "tags", tags, emissions.device)
     if leaves_host(tags, emissions) and (mask is None or mask.is_cpu) and emissions.dim() == 3:
-        _check_tags(op, tags, mask, emissions.shape[2])
+        _check_tags(op, tags.long(), mask, emissions.shape[2])
     return _in_common_type(OP(*chain, path)[0], emissions, transitions)
 
 

@@ -3,10 +3,11 @@
 import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
 _LOW_32 = 0xFFFFFFFF
 _SEEDS_PER_REPLICA = 2**42
+_HAS_RANKS = distributed.is_available()
 
 
 def draw_seed(op: str, p: float, like: Tensor, training: bool = True) -> Tensor | None:
@@ -18,10 +19,10 @@ def draw_seed(op: str, p: float, like: Tensor, training: bool = True) -> Tensor 
         raise ValueError(f"{op}: the dropout probability must be between 0 and 1, got {p}")
     if p == 0 or not training:
         return None
-    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    rank = torch.distributed.get_rank() if distributed else 0
-    low = (rank * 32 + (like.device.index or 0)) % 2**20 * _SEEDS_PER_REPLICA
-    return torch.randint(low, low + _SEEDS_PER_REPLICA, (), device=like.device)
+    device = like.device
+    rank = distributed.get_rank() if _HAS_RANKS and distributed.is_initialized() else 0
+    low = (rank * 32 + (device.index or 0)) % 2**20 * _SEEDS_PER_REPLICA
+    return torch.randint(low, low + _SEEDS_PER_REPLICA, (), device=device)
 
 
 def _signed(bits: int) -> int:

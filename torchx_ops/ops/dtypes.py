@@ -1,6 +1,8 @@
 import torch
 from torch import Tensor
 
+any_autocast = torch._C._is_any_autocast_enabled
+
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     """The type in which kernels compute on `dtype`."""
@@ -9,7 +11,7 @@ def accumulator(dtype: torch.dtype) -> torch.dtype:
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype | None:
     """The low-precision type if autocast applies to the tensor, which it never does to float64."""
-    if not torch._C._is_any_autocast_enabled() or tensor.is_meta:
+    if not any_autocast() or tensor.is_meta:
         return None
     device = tensor.device.type
     eligible = tensor.is_floating_point() and tensor.dtype != torch.float64

@@ -33,11 +33,24 @@ def leaves_host(counts: Tensor, operand: Tensor) -> bool:
     )
 
 
+def _is_ready(counts: Tensor, operand: Tensor) -> bool:
+    """The usual case on the host, where the binding does all the checking."""
+    return (
+        type(counts) is Tensor
+        and operand.is_cpu
+        and counts.is_cpu
+        and counts.dtype is torch.int64
+        and counts.ndim == 1
+    )
+
+
 def lengths_on_device(op: str, name: str, lengths: Tensor, operand: Tensor) -> Tensor:
     """For an operand of shape (..., positions, dim)."""
+    if _is_ready(lengths, operand):
+        return lengths
     moved = on_device(op, name, lengths, operand.device)
     if leaves_host(lengths, operand) and operand.dim() > 1:
-        check_lengths(op, name, lengths.flatten(), operand.shape[-2])
+        check_lengths(op, name, lengths.flatten().long(), operand.shape[-2])
     return moved
 
 
@@ -45,6 +58,8 @@ def offsets_on_device(
     op: str, name: str, offsets: Tensor, operand: Tensor, max_length: int
 ) -> Tensor:
     """For an operand of shape (tokens, ...)."""
+    if _is_ready(offsets, operand):
+        return offsets
     moved = on_device(op, name, offsets, operand.device)
     if leaves_host(offsets, operand) and operand.dim() > 0 and max_length >= 0:
         values, tokens = offsets.flatten().tolist(), operand.shape[0]

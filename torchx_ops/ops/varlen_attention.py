@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchx_ops.ops import attention as padded
-from torchx_ops.ops.dtypes import autocast_down
+from torchx_ops.ops.dtypes import any_autocast, autocast_down
 from torchx_ops.ops.lengths import offsets_on_device
 from torchx_ops.ops.wiring import Gradients, Op
 
@@ -32,15 +32,17 @@ def varlen_attention(
     the last offset are padding. The maximum lengths may be any upper bounds.
     """
     op = "varlen_attention"
-    if not enable_gqa and query.dim() == key.dim() == 3 and key.shape[1] not in (1, query.shape[1]):
+    if not enable_gqa and len(q := query.shape) == len(k := key.shape) == 3 and k[1] not in (1, q[1]):
         raise RuntimeError(
             f"{op}: grouped heads need enable_gqa=True, got {query.shape[1]} query heads "
             f"and {key.shape[1]} key heads"
         )
+    if any_autocast():
+        query, key, value = autocast_down(query), autocast_down(key), autocast_down(value)
     return OP(
-        autocast_down(query),
-        autocast_down(key),
-        autocast_down(value),
+        query,
+        key,
+        value,
         offsets_on_device(op, "query_offsets", query_offsets, query, max_query_length),
         offsets_on_device(op, "key_offsets", key_offsets, key, max_key_length),
         max_query_length,

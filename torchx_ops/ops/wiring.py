@@ -14,24 +14,25 @@ Gradients = Sequence[Tensor | None]
 Save = Callable[[tuple[Any, ...], tuple[Tensor, ...]], Sequence[Any]]
 Backward = Callable[[Gradients, Sequence[Any], Sequence[bool]], Gradients]
 
+_CONSTANT_TYPES = frozenset([type(None), bool, int, float])
 _REGISTRY = torch.library.Library("torchx_ops", "IMPL")
 OPS: list["Op"] = []
+
+# A small call spends a tenth of its time looking these up.
+_is_compiling = torch.compiler.is_compiling
+_is_transforming = torch._C._are_functorch_transforms_active
+_is_grad_enabled = torch.is_grad_enabled
+_below_autograd = torch._C._AutoDispatchBelowAutograd
+_unwrap_if_dead = torch._C._functorch.unwrap_if_dead
+any_requires_grad = torch._C._any_requires_grad
 
 
 def _as_tuple(outputs: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
     return (outputs,) if isinstance(outputs, Tensor) else tuple(outputs)
 
 
-def _requires_grad(args: Sequence[Any]) -> bool:
-    return any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
-
-
 def _has_kernels(tensor: Tensor) -> bool:
     return tensor.is_meta or (tensor.is_cuda and library.has_kernels_for_gpu(tensor.device.index))
-
-
-def in_forward_mode() -> bool:
-    return forward_ad._current_level >= 0
 
 
 def _unwrapped(arg: Any) -> Any:
@@ -86,7 +87,10 @@ class Op:
         self._save = save
         self._backward = backward or (lambda *call: composite_gradients(composite, *call))
         self._statistics = statistics
-        self._eager, self._transformable = self._make_functions()
+        self._dispatch = self.overload._op
+        eager, self._transformable = self._make_functions()
+        # Function.apply adds only what torch.func needs, and those calls take the other route.
+        self._record: Any = super(torch.autograd.Function, eager).apply
         torch.library.register_fake(
             self.overload, partial(self._fake_on_one_device, fake), lib=_REGISTRY
         )
@@ -98,12 +102,15 @@ class Op:
 
     def __call__(self, *args: Any) -> Any:
         first = args[0] if args[0] is not None else next(x for x in args if x is not None)
-        if not (first.is_cpu or _has_kernels(first)) or in_forward_mode():
+        if not (first.is_cpu or _has_kernels(first)) or forward_ad._current_level >= 0:
             with torch.autocast(first.device.type, enabled=False):
                 return self.composite(*args)
-        if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        if _is_compiling() or _is_transforming():
             return self.overload(*args)
-        return self._differentiable(*args)
+        if _is_grad_enabled() and any_requires_grad(*args):
+            return self._recorded(args)
+        with _below_autograd():
+            return self._dispatch(*args)
 
     def _fake_on_one_device(self, fake: Callable[..., Any], *args: Any) -> Any:
         """A meta tensor among real ones leads here too, and would give uninitialised memory."""
@@ -119,37 +126,49 @@ class Op:
 
     def _differentiable(self, *args: Any) -> Any:
         # In forward mode the Function raises, where the bare kernel would drop the tangents.
-        if (torch.is_grad_enabled() and _requires_grad(args)) or in_forward_mode():
-            return self._eager.apply(*args)
+        if (_is_grad_enabled() and any_requires_grad(*args)) or forward_ad._current_level >= 0:
+            return self._recorded(args)
         return self._kernel(*args)
 
+    def _recorded(self, args: Sequence[Any]) -> Any:
+        return self._record(*[_unwrap_if_dead(x) if type(x) is Tensor else x for x in args])
+
     def _kernel(self, *args: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return self.overload(*args)
+        with _below_autograd():
+            return self._dispatch(*args)
 
     def _make_functions(self) -> tuple[Any, Any]:
         """Two autograd Functions: torch.func needs `setup_context`, which triples a call's cost."""
 
         def setup_context(ctx: Any, args: tuple[Any, ...], result: Any) -> None:
-            outputs = _as_tuple(result)
-            saved = self._save(args, outputs)
-            ctx.save_for_backward(*[x if isinstance(x, Tensor) else None for x in saved])
-            ctx.constants = [None if isinstance(x, Tensor) else x for x in saved]
+            outputs = result if type(result) is tuple else (result,)
+            constants = ctx.constants = list(self._save(args, outputs))
+            # isinstance is slow to say no, so the usual constants are ruled out first.
+            places = ctx.places = [
+                i
+                for i, x in enumerate(constants)
+                if type(x) not in _CONSTANT_TYPES and isinstance(x, Tensor)
+            ]
+            ctx.save_for_backward(*[constants[i] for i in places])
+            for i in places:
+                constants[i] = None
             ctx.set_materialize_grads(False)
             if self._statistics:
                 ctx.mark_non_differentiable(*outputs[-self._statistics :])
 
         def forward(ctx: Any, *args: Any) -> Any:
-            result = self._kernel(*args)
+            with _below_autograd():
+                result = self._dispatch(*args)
             setup_context(ctx, args, result)
             return result
 
         def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
             needed = ctx.needs_input_grad
-            if all(grad is None for grad in grads):
+            if grads[0] is None and all(grad is None for grad in grads):
                 return (None,) * len(needed)
-            pairs = zip(ctx.saved_tensors, ctx.constants, strict=True)
-            saved = [constant if tensor is None else tensor for tensor, constant in pairs]
+            saved = ctx.constants.copy()
+            for i, tensor in zip(ctx.places, ctx.saved_tensors, strict=True):
+                saved[i] = tensor
             found = self._backward(grads, saved, needed)
             return tuple([found[i] if need else None for i, need in enumerate(needed)])
 
