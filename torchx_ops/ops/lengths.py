@@ -1,7 +1,5 @@
 """Lengths and offsets on their way to a kernel, and the masks that they stand for."""
 
-from itertools import pairwise
-
 import torch
 from torch import Tensor
 
@@ -62,20 +60,39 @@ def offsets_on_device(
         return offsets
     moved = on_device(op, name, offsets, operand.device)
     if leaves_host(offsets, operand) and operand.dim() > 0 and max_length >= 0:
-        values, tokens = offsets.flatten().tolist(), operand.shape[0]
-        for index, (start, end) in enumerate(pairwise(values)):
-            if values[0] != 0 or not start <= end <= min(start + max_length, tokens):
-                raise RuntimeError(
-                    f"{op}: {name} must rise from 0 to at most {tokens} in steps of at most "
-                    f"{max_length}, got {start} then {end} at index {index}"
-                )
+        check_offsets(op, name, offsets.flatten(), operand.shape[0], max_length)
     return moved
 
 
+def can_raise(values: Tensor) -> bool:
+    """Whether a check can read them now, with no wait for a device."""
+    return values.is_cpu and not torch.compiler.is_compiling()
+
+
+def check_offsets(
+    op: str, name: str, offsets: Tensor, tokens: int, max_length: int | None = None
+) -> None:
+    """Raises on the host. On a device or in a compiled graph, it is an assertion."""
+    offsets = offsets.long()  # narrow differences would wrap
+    steps = offsets.diff()
+    wrong = (offsets[:1] != 0) | (steps < 0) | (offsets[1:] > tokens)
+    if max_length is not None:
+        wrong |= steps > max_length
+    if not can_raise(offsets):
+        torch._assert_async(~wrong.any(), f"{op}: {name} must rise from 0 to at most the tokens")
+    elif wrong.any():
+        index = int(wrong.nonzero()[0])
+        limit = "" if max_length is None else f" in steps of at most {max_length}"
+        raise RuntimeError(
+            f"{op}: {name} must rise from 0 to at most {tokens}{limit}, "
+            f"got {offsets[index]} then {offsets[index + 1]} at index {index}"
+        )
+
+
 def check_lengths(op: str, name: str, lengths: Tensor, width: int) -> None:
-    """For lengths on the host, or in a graph that is being compiled."""
+    """Raises on the host. On a device or in a compiled graph, it is an assertion."""
     wrong = (lengths < 0) | (lengths > width)
-    if torch.compiler.is_compiling():
+    if not can_raise(lengths):
         torch._assert_async(~wrong.any(), f"{op}: {name} must be between 0 and the padded width")
     elif wrong.any():
         index = int(wrong.nonzero()[0])
