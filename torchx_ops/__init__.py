@@ -1,6 +1,13 @@
 """Fused PyTorch operators for sequence models that never compute on padding."""
 
 from torchx_ops import data, models, nn
+from torchx_ops.composites.circular_conv1d import circular_conv1d
+from torchx_ops.composites.context_window import context_window
+from torchx_ops.composites.maxout import maxout
+from torchx_ops.composites.selective_linear import selective_linear
+from torchx_ops.composites.sequence_concat import sequence_concat
+from torchx_ops.composites.sequence_expand import sequence_expand
+from torchx_ops.composites.spatial_pyramid_pool2d import spatial_pyramid_pool2d
 from torchx_ops.drop_in.accelerate import accelerate, acceleration_report
 from torchx_ops.drop_in.hugging_face import register_transformers
 from torchx_ops.ops.attention import attention
@@ -21,7 +28,9 @@ __all__ = [
     "accelerate",
     "acceleration_report",
     "attention",
+    "circular_conv1d",
     "cmul",
+    "context_window",
     "crf_decode",
     "crf_log_likelihood",
     "crf_marginals",
@@ -31,11 +40,16 @@ __all__ = [
     "histogram",
     "lstm_cell",
     "masked_softmax",
+    "maxout",
     "models",
     "nn",
     "pad",
     "register_transformers",
     "rope",
+    "selective_linear",
+    "sequence_concat",
+    "sequence_expand",
     "sequence_pool",
+    "spatial_pyramid_pool2d",
     "varlen_attention",
 ]

@@ -3,6 +3,7 @@
 from torchx_ops.nn.attention import MultiheadAttention
 from torchx_ops.nn.cells import GRUCell, LSTMCell
 from torchx_ops.nn.cmul import CMul
+from torchx_ops.nn.composites import ContextWindow, Maxout, SelectiveLinear, SpatialPyramidPool2d
 from torchx_ops.nn.crf import CRF
 from torchx_ops.nn.dropout import Dropout
 from torchx_ops.nn.histogram import Histogram
@@ -19,15 +20,19 @@ __all__ = [
     "LSTM",
     "RNN",
     "CMul",
+    "ContextWindow",
     "Dropout",
     "GRUCell",
     "Histogram",
     "LSTMCell",
     "MaskedSoftmax",
+    "Maxout",
     "MultiheadAttention",
     "Pad",
     "RotaryEmbedding",
+    "SelectiveLinear",
     "SequencePool",
+    "SpatialPyramidPool2d",
     "TransformerEncoder",
     "TransformerEncoderLayer",
 ]

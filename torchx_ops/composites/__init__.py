@@ -1,0 +1,1 @@
+"""Layers in plain PyTorch. They have no kernel of their own, and run on any device."""
