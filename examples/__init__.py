@@ -1,0 +1,1 @@
+"""Programs and rarer layers to read and copy. They are not part of the installed package."""
