@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchx_ops.ops.dtypes import autocast_down
-from torchx_ops.ops.lengths import can_raise, on_device
+from torchx_ops.ops.lengths import as_int64, can_raise
 
 _OP = "selective_linear"
 # Elements gathered at a time: they fit the CPU's cache, or make a GPU launch worth its cost.
@@ -26,7 +26,7 @@ def selective_linear(
     """
     _check_shapes(input, ids, weight, bias)
     _check_ids(ids, weight.shape[0], ignore_index)
-    ids = on_device(_OP, "ids", ids, input.device).view(ids.shape)
+    ids = as_int64(_OP, "ids", ids, input.device)
     wanted = ids != ignore_index
     ids = ids.where(wanted, 0)
     x, weight = autocast_down(input), autocast_down(weight)
