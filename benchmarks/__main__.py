@@ -23,7 +23,7 @@ from benchmarks import (
     sequence_pool,
 )
 from benchmarks.table import duration, print_header, print_row
-from benchmarks.workload import OURS, Workload, check_results
+from benchmarks.workload import OURS, Workload, disagreement
 from torchx_ops.ops.library import INSTRUCTION_SET
 
 WORKLOADS = {
@@ -86,7 +86,9 @@ def main() -> None:
         torch.manual_seed(0)
         with torch.device(device):
             workload = workloads[name]()
-        check_results(workload.contenders, max(2e-3, 2 * torch.finfo(workload.dtype).eps), name)
+        tolerance = max(2e-3, 2 * torch.finfo(workload.dtype).eps)
+        if problem := disagreement(workload.contenders, tolerance):
+            raise SystemExit(f"{name}: {problem}")
         speed_ups[name] = report(name, workload, device, options.seconds)
     if options.chart:
         chart.draw(speed_ups, options.chart)

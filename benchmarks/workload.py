@@ -40,9 +40,7 @@ class Workload:
     dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
 
 
-def check_results(
-    contenders: dict[str, Contender], tolerance: float, work: str, floor: float = 0
-) -> None:
+def disagreement(contenders: dict[str, Contender], tolerance: float, floor: float = 0) -> str:
     """Without dropout, since peers draw other masks. Errors are relative to at least `floor`."""
     ours = [x.detach().clone() for x in contenders[OURS](0.0)]
     for name, contender in contenders.items():
@@ -51,7 +49,8 @@ def check_results(
         for index, (mine, theirs) in enumerate(zip(ours, contender(0.0), strict=True)):
             error = (mine.float() - theirs.float()).norm() / theirs.float().norm().clamp(min=floor)
             if not error < tolerance:
-                raise SystemExit(f"{work}: result {index} differs from {name}'s by {error:.1e}")
+                return f"result {index} differs from that of {name} by {error:.1e}"
+    return ""
 
 
 def forward_backward(

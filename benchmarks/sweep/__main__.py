@@ -6,15 +6,12 @@ import os
 import re
 import statistics
 import time
-import warnings
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from itertools import groupby
 
-from tqdm import tqdm
-
 from benchmarks.sweep.call_cost import call_costs
-from benchmarks.sweep.case import CALL_COST, FAMILIES, SMALL, Timing, family_of, time_case
+from benchmarks.sweep.case import CALL_COST, FAMILIES, SMALL, Timing, family_of, time_cases
 from benchmarks.table import duration, print_header, print_row
 from torchx_ops.ops.library import instruction_sets
 
@@ -24,11 +21,6 @@ HELD_TO_AVX2 = {
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     "ONEDNN_MAX_CPU_ISA": "AVX2",
 }
-
-
-def time_cases(seed: int, numbers: Sequence[int], budget: float) -> list[Timing]:
-    warnings.simplefilter("ignore")  # torch's, about its own slow paths
-    return [time_case(seed, number, budget) for number in tqdm(numbers, disable=None)]
 
 
 def time_cases_with_avx2(seed: int, numbers: Sequence[int], budget: float) -> list[Timing]:
@@ -57,6 +49,9 @@ def report(timings: list[Timing], worst: int) -> None:
         verdict = f"{x.speed_up:.2f}×{' MISSED' * x.loses}"
         case = f"{x.family}: {x.description}"
         print_row(str(x.number), case, duration(x.ours), x.peer, duration(x.theirs), verdict)
+    for x in timings:
+        if x.disagreement:
+            print(f"\ncase {x.number} ({x.family}: {x.description}): {x.disagreement}")
 
 
 def report_call_costs() -> None:

@@ -2,16 +2,18 @@
 
 import contextlib
 import random
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from benchmarks import measure
 from benchmarks.sweep import modules, ops
 from benchmarks.sweep.draw import Draw, Redraw, Trial
-from benchmarks.workload import OURS, Contender, check_results
+from benchmarks.workload import OURS, Contender, disagreement
 
 FAMILIES = [*ops.FAMILIES, *modules.FAMILIES]
 _TYPES = [*[torch.float32] * 5, *[torch.bfloat16] * 2, torch.float16, torch.float64]
@@ -28,6 +30,7 @@ class Timing(NamedTuple):
     ours: float
     peer: str
     theirs: float
+    disagreement: str
 
     @property
     def speed_up(self) -> float:
@@ -106,11 +109,16 @@ def time_case(seed: int, number: int, budget: float) -> Timing:
         ours = times.pop(OURS)
         peer = min(times, key=times.__getitem__)
         family = family_of(number).__name__
-        return Timing(number, family, description, training, ours, peer, times[peer])
+        return Timing(number, family, description, training, ours, peer, times[peer], problem)
 
     with torch.set_grad_enabled(training):
         # This shows that both do the same work. The tests are what hold ours to the accuracy rule.
-        check_results(contenders, max(0.02, 32 * torch.finfo(rounding).eps), description, floor=1)
+        problem = disagreement(contenders, max(0.02, 32 * torch.finfo(rounding).eps), floor=1)
         timing = timed(budget)
         # A close call is timed for longer, and that figure stands whichever way it moves.
         return timed(6 * budget) if timing.speed_up < 1.1 else timing
+
+
+def time_cases(seed: int, numbers: Sequence[int], budget: float) -> list[Timing]:
+    warnings.simplefilter("ignore")  # torch's, about its own slow paths
+    return [time_case(seed, number, budget) for number in tqdm(numbers, disable=None)]

@@ -36,7 +36,8 @@ struct Tiling {
 // The host knows only the mean length of packed sequences, and one may be far longer.
 int64_t typical_slots(const Sequences& sequences) {
   if (!sequences.offsets) return sequences.positions;
-  return std::max(sequences.positions / sequences.batch, std::min<int64_t>(sequences.positions, 32));
+  return std::max(sequences.positions / sequences.batch,
+                  std::min<int64_t>(sequences.positions, 32));
 }
 
 template <class T>

@@ -32,7 +32,11 @@ def varlen_attention(
     the last offset are padding. The maximum lengths may be any upper bounds.
     """
     op = "varlen_attention"
-    if not enable_gqa and len(q := query.shape) == len(k := key.shape) == 3 and k[1] not in (1, q[1]):
+    if (
+        not enable_gqa
+        and len(q := query.shape) == len(k := key.shape) == 3
+        and k[1] not in (1, q[1])
+    ):
         raise RuntimeError(
             f"{op}: grouped heads need enable_gqa=True, got {query.shape[1]} query heads "
             f"and {key.shape[1]} key heads"
