@@ -207,10 +207,10 @@ Tensor Call::empty(Sizes sizes, Dtype dtype, Sizes strides) const {
   return allocate(sizes, boxing::to<int32_t>(boxing::from(kScalarTypes[int(dtype)])), strides);
 }
 
-Tensor Call::empty_of_type(const Tensor& model, Sizes sizes) const {
+Tensor Call::empty_of_type(const Tensor& model, Sizes sizes, Sizes strides) const {
   int32_t type;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(model.get(), &type));
-  return allocate(sizes, type, {});
+  return allocate(sizes, type, strides);
 }
 
 Tensor Call::empty_laid_out_like(const Tensor& model, Sizes sizes, Dtype dtype) const {

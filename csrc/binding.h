@@ -66,7 +66,7 @@ class Call {
 
   // Contiguous unless strides are given.
   Tensor empty(Sizes sizes, Dtype dtype, Sizes strides = {}) const;
-  Tensor empty_of_type(const Tensor& model, Sizes sizes) const;
+  Tensor empty_of_type(const Tensor& model, Sizes sizes, Sizes strides) const;
   // With the model's strides if it has these sizes, no gaps and a last stride of 1.
   Tensor empty_laid_out_like(const Tensor& model, Sizes sizes, Dtype dtype) const;
   Tensor zeros(Sizes sizes, Dtype dtype) const;

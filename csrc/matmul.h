@@ -4,7 +4,7 @@
 
 namespace tx {
 
-// c = a b on the CPU, for the recurrent layers. The rows of c are contiguous.
-void matmul(const Strided& a, const Strided& b, const Strided& c);
+// c = a b + bias on the CPU. The rows of c are contiguous, and so is the bias.
+void matmul(const Strided& a, const Strided& b, const Strided& c, char* bias = nullptr);
 
 }  // namespace tx

@@ -24,14 +24,43 @@ std::vector<int64_t> resized(const Call& call, const Tensor& tensor, const Width
   return sizes;
 }
 
+// The order of a result's axes in memory, which keeps an operand's channels last.
+class Order {
+ public:
+  explicit Order(const Tensor& operand) : rank_(operand.dim()) {
+    const Sizes strides = operand.strides();
+    channels_last_ = (rank_ == 4 || rank_ == 5) && 0 < strides[1] &&
+                     strides[1] < strides[rank_ - 1] && strides[rank_ - 1] <= strides[rank_ - 2];
+  }
+
+  // The axis that is i-th from the innermost.
+  size_t operator[](size_t i) const {
+    if (!channels_last_ || i + 1 == rank_) return rank_ - 1 - i;
+    return i == 0 ? 1 : rank_ - i;
+  }
+
+  std::vector<int64_t> strides(Sizes sizes) const {
+    std::vector<int64_t> strides(channels_last_ ? rank_ : 0);
+    uint64_t stride = 1;
+    for (size_t i = 0; i < strides.size(); stride *= std::max<int64_t>(sizes[(*this)[i++]], 1))
+      strides[(*this)[i]] = stride;
+    return strides;
+  }
+
+ private:
+  size_t rank_;
+  bool channels_last_;
+};
+
 PadParams plan(const Call& call, const Tensor& plain, const Tensor& padded, const Widths& pad,
-               PadMode mode) {
+               PadMode mode, Order order) {
   PadParams p{.plain = data_of(plain),
               .padded = data_of(padded),
               .element_bytes = int(plain.element_size())};
   const Sizes sizes = plain.sizes(), padded_sizes = padded.sizes();
   const Sizes strides = plain.strides(), padded_strides = padded.strides();
-  for (size_t i = 0, d = sizes.size() - 1; i < sizes.size(); ++i, --d) {
+  for (size_t inner = 0; inner < sizes.size(); ++inner) {
+    const size_t d = order[inner], i = sizes.size() - 1 - d;
     const int64_t before = 2 * i < pad.size() ? pad[2 * i] : 0;
     const int64_t after = 2 * i < pad.size() ? pad[2 * i + 1] : 0;
     PadAxis axis{mode, sizes[d], padded_sizes[d], strides[d], padded_strides[d],
@@ -75,9 +104,11 @@ Tensor pad(Tensor input, Widths pad, int64_t mode, OptionalTensor value) {
                  "value must be one ", TypeOf{input}, ", got ", TypeOf{*value}, " of shape ",
                  shape(*value));
   }
-  const Tensor output = call.empty_of_type(input, resized(call, input, pad, 1));
+  const Order order(input);
+  const auto sizes = resized(call, input, pad, 1);
+  const Tensor output = call.empty_of_type(input, sizes, order.strides(sizes));
   if (output.numel() == 0) return output;
-  PadParams p = plan(call, input, output, pad, checked);
+  PadParams p = plan(call, input, output, pad, checked, order);
   p.value = value ? data_of(*value) : nullptr;
   pad_forward(p, call.device());
   return output;
@@ -87,9 +118,11 @@ Tensor pad_backward(Tensor grad, Widths pad, int64_t mode) {
   Call call("pad_backward", grad);
   const PadMode checked = mode_from(call, mode, PadMode::Reflect);
   const Dtype dtype = call.floating("grad", grad);
-  const Tensor grad_input = call.empty(resized(call, grad, pad, -1), dtype);
+  const Order order(grad);
+  const auto sizes = resized(call, grad, pad, -1);
+  const Tensor grad_input = call.empty(sizes, dtype, order.strides(sizes));
   if (grad.numel() == 0) return call.clear(grad_input), grad_input;
-  PadParams p = plan(call, grad_input, grad, pad, checked);
+  PadParams p = plan(call, grad_input, grad, pad, checked, order);
   p.dtype = dtype;
   tx::pad_backward(p, call.device());
   return grad_input;

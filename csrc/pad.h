@@ -8,7 +8,7 @@
 namespace tx {
 
 struct PadParams {
-  // Forward writes `padded` and backward writes `plain`. The one that is written is contiguous.
+  // Forward writes `padded` and backward writes `plain`. The one that is written has no gaps.
   char *plain, *padded;
   int element_bytes;
   Dtype dtype;             // backward only

@@ -38,7 +38,8 @@ struct Bins {
     const double scale = last - first == HUGE_VAL ? 0.5 : 1;
     // Volatile, so that no device fuses it with the sum.
     const volatile double distance = i * ((last * scale - first * scale) / count);
-    return fmin((first * scale + distance) / scale, last);
+    const double edge = (first * scale + distance) * (1 / scale);
+    return edge < last ? edge : last;
   }
 
   // A key that every key compares with as it does with edge i itself.

@@ -16,14 +16,14 @@ TX_SHARED V add_bias(V scores, V bias) {
 }
 
 // What to subtract from a row's scores. When all are hidden, 0 keeps the weights 0 and not NaN.
-template <class T>
-TX_SHARED T softmax_shift(T largest) {
-  return largest == kHidden ? 0 : largest;
+template <class V>
+TX_SHARED V softmax_shift(V largest) {
+  return largest == kHidden ? V{} : largest;
 }
 
-template <class T>
-TX_SHARED T inverse_or_zero(T sum) {
-  return sum == 0 ? 0 : 1 / sum;
+template <class V>
+TX_SHARED V inverse_or_zero(V sum) {
+  return sum == 0 ? V{} : 1 / sum;
 }
 
 // A product that is 0 wherever the weight is. A loss such as the entropy has an infinite slope at a

@@ -5,6 +5,7 @@
 
 #include "cpu/attention_operands.h"
 #include "cpu/dropout_row.h"
+#include "cpu/row_group.h"
 
 namespace tx::cpu {
 namespace {
@@ -39,9 +40,9 @@ class Forward {
     const int64_t rows = block_.size();
     for (int64_t row = 0; row < rows; ++row) {
       queries_.fill(row, block_.query_row(p_.query, row), p_.scale);
-      largest_[row] = -kInfinity<T>;
-      sums_[row] = 0;
     }
+    std::fill_n(largest_, round_up(rows, kLanes<T>), -kInfinity<T>);
+    std::fill_n(sums_, round_up(rows, kLanes<T>), 0);
     outputs_.clear(0, rows);
     if (packs_) {
       block_.for_each_tile([&](int64_t first) { pack(first); },
@@ -62,13 +63,13 @@ class Forward {
 
   void pack(int64_t first) {
     fill_panel(key_rows_, 0, block_, p_.key, first);
-    keys_.fill_panel(first, key_rows_, 0);
+    keys_.fill_panel(first, block_.panel_size(first), key_rows_, 0);
     fill_panel(values_, first, block_, p_.value, first);
   }
 
   void run_packed(const KeyTile& tile) {
     multiply_by_columns(block_, tile, queries_, keys_, scores_);
-    for (int64_t row = 0; row < block_.size(); ++row) to_weights(row, tile);
+    to_weights(tile);
     add_weighted_keys(block_, tile, scores_, values_, outputs_);
   }
 
@@ -76,7 +77,7 @@ class Forward {
     const int64_t rows = block_.size(), head_dim = p_.head_dim, value_dim = p_.value_dim;
     dot_rows(rows, tile.size, head_dim, queries_.left(0), scores_.assigned(0, 0),
              reader(p_.key, head_dim, tile));
-    for (int64_t row = 0; row < rows; ++row) to_weights(row, tile);
+    to_weights(tile);
     const auto value_at = reader(p_.value, value_dim, tile);
     for (int64_t first = 0; first < tile.size; first += kLanes<T>) {
       const T* values[kLanes<T>];
@@ -112,31 +113,43 @@ class Forward {
                };
   }
 
-  // Turns a row of scores into unnormalised weights, and rescales what earlier tiles summed.
-  TX_INLINE void to_weights(int64_t row, const KeyTile& tile) {
-    T* scores = scores_[row];
+  // Turns the scores into unnormalised weights, and rescales what earlier tiles summed.
+  void to_weights(const KeyTile& tile) {
+    for_each_group(0, block_.size(), kLanes<T>, [&](int64_t first, int rows) {
+      const Vec<T> before = load(largest_ + first), old_sums = load(sums_ + first);
+      const Vec<T> largest = max(before, max_of_each<T>(rows, [&](int row) TX_INLINE_LAMBDA {
+        T* const scores = scores_[first + row];
+        const int64_t size = tile.size_for(block_[first + row]);
+        block_.apply_mask(first + row, tile, size, scores);
+        return partial_maxima<T>(size, [&](int64_t i, auto) { return load(scores + i); });
+      }));
+      const Vec<T> shifts = softmax_shift(largest);
+      const Vec<T> corrections =
+          (largest > before) & (old_sums != 0) ? exp_nonpositive(before - shifts) : splat(T{1});
+      const Vec<T> sums = sum_of_each<T>(rows, [&](int row) TX_INLINE_LAMBDA {
+        if (T* const output = outputs_[first + row]; corrections[row] != 1) {
+          scale_row<T>(output, round_up(p_.value_dim, kLanes<T>), corrections[row], output);
+        }
+        return exponentiate(first + row, tile, shifts[row]);
+      });
+      store(largest_ + first, largest);
+      store(sums_ + first, old_sums * corrections + sums);
+    });
+  }
+
+  // Gives the partial sums of a row's weights before dropout.
+  TX_INLINE Vec<T> exponentiate(int64_t row, const KeyTile& tile, T shift) const {
+    T* const scores = scores_[row];
     const int64_t size = tile.size_for(block_[row]);
-    block_.apply_mask(row, tile, size, scores);
-    const T before = largest_[row];
-    largest_[row] =
-        max(before, max_over<T>(size, [&](int64_t i, auto) { return load(scores + i); }));
-    const T shift = softmax_shift(largest_[row]);
-    if (largest_[row] > before && sums_[row] != 0) {
-      const T correction = exp_nonpositive(splat(before - shift))[0];
-      sums_[row] *= correction;
-      scale_row(outputs_[row], round_up(p_.value_dim, kLanes<T>), correction, outputs_[row]);
-    }
-    sums_[row] +=
-        dropout_.with_factors(block_[row].dropout_key, tile.begin, size, [&](auto factors) {
-          return sum_over<T>(size, [&](int64_t i, auto extent) {
-            const Vec<T> weights =
-                fill_missing(exp_nonpositive(load(scores + i) - shift), extent, 0);
-            store(scores + i, weights * factors(i));
-            return weights;
-          });
-        });
     for (int64_t i = round_up(size, kLanes<T>); i < tile.size; i += kLanes<T>)
       store(scores + i, Vec<T>{});
+    return dropout_.with_factors(block_[row].dropout_key, tile.begin, size, [&](auto factors) {
+      return partial_sums<T>(size, [&](int64_t i, auto extent) {
+        const Vec<T> weights = fill_missing(exp_nonpositive(load(scores + i) - shift), extent, 0);
+        store(scores + i, weights * factors(i));
+        return weights;
+      });
+    });
   }
 
   const AttentionParams& p_;

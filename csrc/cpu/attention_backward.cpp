@@ -101,9 +101,9 @@ class Backward {
 
   void pack(int64_t first) {
     fill_panel(key_rows_, first, block_, p_.key, first);
-    if (!scores_in_place_) keys_.fill_panel(first, key_rows_, first);
+    if (!scores_in_place_) keys_.fill_panel(first, block_.panel_size(first), key_rows_, first);
     fill_panel(value_rows_, 0, block_, p_.value, first);
-    values_.fill_panel(first, value_rows_, 0);
+    values_.fill_panel(first, block_.panel_size(first), value_rows_, 0);
   }
 
   void run_tile(const KeyTile& tile, const KeyGradients<T>& sums, const Heads& grad_mask) {

@@ -66,6 +66,11 @@ class QueryBlock {
     return tensor.row(task_.batch, task_.key_head, keys_.start + key);
   }
 
+  // The keys to pack from `first` on: a panel, or what the sequence has left in whole vectors.
+  int panel_size(int64_t first) const {
+    return std::min<int64_t>(kPanel<T>, round_up(keys_.length - first, kLanes<T>));
+  }
+
   // Whether a row of this task has seen the key so far. Other keys may hold NaN, and are not read.
   bool seen(int64_t key) const { return seen_[key]; }
 

@@ -6,11 +6,11 @@
 
 namespace tx::cpu {
 
-// Fills kPanel<T> rows from `row` on with the keys from `first` on, and zeros for unseen ones.
+// Fills a panel's rows from `row` on with the keys from `first` on, and zeros for unseen ones.
 template <class T>
 void fill_panel(const Matrix<T>& matrix, int64_t row, const QueryBlock<T>& block,
                 const Heads& tensor, int64_t first) {
-  for (int i = 0; i < kPanel<T>; ++i) {
+  for (int i = 0; i < block.panel_size(first); ++i) {
     if (block.seen(first + i)) {
       matrix.fill(row + i, block.key_row(tensor, first + i));
     } else {
@@ -30,10 +30,10 @@ class TransposedKeys {
     return RightMatrix<T>::panels(data_ + first * depth_, depth_);
   }
 
-  // Sets the panel of key `first` from kPanel<T> rows of `source`.
-  void fill_panel(int64_t first, const Matrix<T>& source, int64_t row) const {
+  // Sets the panel of key `first` from `size` rows of `source`.
+  void fill_panel(int64_t first, int size, const Matrix<T>& source, int64_t row) const {
     T* panel = data_ + first * depth_;
-    for (int key = 0; key < kPanel<T>; key += kLanes<T>) {
+    for (int key = 0; key < size; key += kLanes<T>) {
       for (int64_t channel = 0; channel < depth_; channel += kLanes<T>) {
         store_transposed(panel + channel * kPanel<T> + key, kPanel<T>,
                          [&](int i) { return load(source[row + key + i] + channel); });

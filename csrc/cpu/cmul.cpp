@@ -142,23 +142,29 @@ TX_INLINE void multiply(const CmulParams& p, Formats formats, const Chunks& chun
   });
 }
 
+template <class T>
+__attribute__((noinline)) void multiply_any(const CmulParams& p, const Chunks& chunks,
+                                            int64_t begin, int64_t end) {
+  multiply<T>(p, formats_of(p), chunks, begin, end);
+}
+
 // On rows as short as a head, the formats' branches cost as much as the arithmetic. So the usual
 // formats get a copy of the loop in which they are constants.
-template <Dtype Data, Dtype Table, int DataStep, int TableStep>
+template <class T, Dtype Data, Dtype Table, int DataStep, int TableStep>
 bool multiply_as(const CmulParams& p, const Chunks& chunks, int64_t begin, int64_t end) {
   constexpr Format kData{Data, DataStep, DataStep == 2};
   constexpr Formats kFormats{kData, {Table, TableStep, TableStep == 2}, kData};
   if (formats_of(p) != kFormats) return false;
-  multiply<float>(p, kFormats, chunks, begin, end);
+  multiply<T>(p, kFormats, chunks, begin, end);
   return true;
 }
 
-template <Dtype... Data>
+// cmul by rows and by numbers, and both kinds of rope.
+template <class T, Dtype Data>
 bool multiply_usual(const auto&... call) {
-  return ((multiply_as<Data, Data, 2, 2>(call...) ||
-           multiply_as<Data, Dtype::Float32, 2, 1>(call...) ||
-           multiply_as<Data, Dtype::Float32, 1, 1>(call...)) ||
-          ...);
+  return multiply_as<T, Data, Data, 2, 2>(call...) || multiply_as<T, Data, Data, 2, 0>(call...) ||
+         multiply_as<T, Data, kDtype<T>, 2, 1>(call...) ||
+         multiply_as<T, Data, kDtype<T>, 1, 1>(call...);
 }
 
 // The sums for one chunk of the result, or for one number if the inner axis is summed too.
@@ -260,9 +266,10 @@ void tx::multiply_pairs(const CmulParams& p, const Device&) {
   with_compute_type(p.result.dtype, [&]<class T>(T) {
     if (walk.sums()) return sum_products<T>(p, workers);
     share_rows(workers, count, [&](int64_t, int64_t begin, int64_t end) {
-      if (multiply_usual<Dtype::Float32, Dtype::BFloat16, Dtype::Float16>(p, chunks, begin, end))
-        return;
-      multiply<T>(p, formats_of(p), chunks, begin, end);
+      with_constant_type<T>(p.result.dtype, [&](auto dtype) {
+        if (multiply_usual<T, dtype.value>(p, chunks, begin, end)) return;
+        multiply_any<T>(p, chunks, begin, end);
+      });
     });
   });
 }

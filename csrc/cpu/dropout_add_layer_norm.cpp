@@ -1,10 +1,10 @@
-// Threads take even shares of the rows, and make all passes over a row while it is in cache. Each
+// Threads take even shares of the rows, and make all passes over a group of them while it is in cache. Each
 // sums the weight and bias gradients of its share, and the shares are then added in order.
 #include "dropout_add_layer_norm.h"
 
-#include <cmath>
-
 #include "cpu/dropout_row.h"
+#include "cpu/matrix.h"
+#include "cpu/row_group.h"
 
 namespace tx::cpu {
 namespace {
@@ -21,47 +21,60 @@ Buffer<T> parameter_row(const Rows& parameter, int64_t size, T neutral) {
   return row;
 }
 
-// Writes the row less its mean, and returns 1 / its standard deviation. Two passes, since the mean
-// of squares loses the variance of a row that lies far from 0.
+// Writes each row less its mean, and returns 1 / their standard deviations. Two passes, since the
+// mean of squares loses the variance of a row that lies far from 0.
 template <class T>
-TX_INLINE T center(const T* row, int64_t size, T eps, T* centered) {
-  const T mean =
-      sum_over<T>(size, [&](int64_t i, auto extent) { return load(row + i, extent); }) / size;
-  const T squares = sum_over<T>(size, [&](int64_t i, auto extent) {
-    const Vec<T> deviation = load(row + i, extent) - mean;
-    store(centered + i, deviation);
-    return deviation * deviation;
+TX_INLINE Vec<T> center(const T* const* from, Vec<T> totals, int rows, T eps, const Matrix<T>& to) {
+  const int64_t size = to.columns();
+  const Vec<T> means = totals / T(size);
+  const Vec<T> squares = sum_of_each<T>(rows, [&](int row) TX_INLINE_LAMBDA {
+    const T *const values = from[row], mean = means[row];
+    T* const centered = to[row];
+    return partial_sums<T>(size, [&](int64_t i, auto extent) TX_INLINE_LAMBDA {
+      const Vec<T> deviation = load(values + i, extent) - mean;
+      store(centered + i, deviation);
+      return deviation * deviation;
+    });
   });
-  return 1 / std::sqrt(squares / size + eps);
+  return 1 / sqrt(squares / T(size) + eps);
 }
 
 template <class T>
 void forward_rows(const NormParams& p, int64_t begin, int64_t end) {
   const int64_t size = p.columns;
-  const Buffer<T> weight = parameter_row<T>(p.weight, size, 1),
-                  bias = parameter_row<T>(p.bias, size, 0);
-  const Buffer<T> values_buffer(size), residual_buffer(size);
-  T* const values = values_buffer;
+  const int group = group_size<T>(size);
+  const Buffer<T> weight_buffer = parameter_row<T>(p.weight, size, 1),
+                  bias_buffer = parameter_row<T>(p.bias, size, 0);
+  const T *const weight = weight_buffer, *const bias = bias_buffer;
+  RowReader<T> xs(p.x, begin, end, size, 1), residuals(p.residual, begin, end, size, 1);
+  RowCursor outputs(p.output, begin), kept_sums(p.sum, begin);
+  const Matrix<T> values(group, size);
   const DropoutRow<T> dropout(p.dropout, size);
-  for (int64_t row = begin; row < end; ++row) {
-    const T* x = read(p.x[row], size, values);
-    const T* residual = read<T>(p.residual[row], size, residual_buffer);
-    T* sum = p.sum ? destination(p.sum[row], values) : values;
-    dropout.with_factors(p.dropout ? p.dropout.key(row) : RowKey{}, 0, size, [&](auto factors) {
-      for_each_vector<T>(size, [&](int64_t i, auto extent) {
-        store(sum + i, load(x + i, extent) * factors(i) + load(residual + i, extent), extent);
+  for_each_group(begin, end, group, [&](int64_t first, int rows) {
+    const T* sums[kLanes<T>];
+    const Vec<T> totals = sum_of_each<T>(rows, [&](int row) TX_INLINE_LAMBDA {
+      const T *const x = xs.next(size), *const residual = residuals.next(size);
+      T* const sum = values[row];
+      sums[row] = sum;
+      const RowKey key = p.dropout ? p.dropout.key(first + row) : RowKey{};
+      const Vec<T> total = dropout.with_factors(key, 0, size, [&](auto factors) TX_INLINE_LAMBDA {
+        return partial_sums<T>(size, [&](int64_t i, auto extent) TX_INLINE_LAMBDA {
+          const Vec<T> terms = load(x + i, extent) * factors(i) + load(residual + i, extent);
+          store(sum + i, terms);
+          return terms;
+        });
       });
+      if (p.sum) write_each<T>(kept_sums.next(), size, [&](int64_t i, auto) { return load(sum + i); });
+      return total;
     });
-    if (p.sum) write(p.sum[row], size, sum);
-    const T inverse_deviation = center<T>(sum, size, p.eps, values);
-    const Row output = p.output[row];
-    T* result = destination(output, values);
-    for_each_vector<T>(size, [&](int64_t i, auto extent) {
-      const Vec<T> normal = load(values + i) * inverse_deviation;
-      store(result + i, normal * load(weight + i) + load(bias + i), extent);
-    });
-    write(output, size, result);
-  }
+    const Vec<T> inverse_deviations = center<T>(sums, totals, rows, p.eps, values);
+    for (int row = 0; row < rows; ++row) {
+      const T *const centered = values[row], inverse_deviation = inverse_deviations[row];
+      write_each<T>(outputs.next(), size, [&](int64_t i, auto) TX_INLINE_LAMBDA {
+        return load(centered + i) * inverse_deviation * load(weight + i) + load(bias + i);
+      });
+    }
+  });
 }
 
 // Adds this share's weight and bias gradients to `totals`, which has two rows of `stride`.
@@ -70,50 +83,66 @@ void backward_rows(const NormBackwardParams& p, int64_t begin, int64_t end, T* t
                    int64_t stride) {
   constexpr int64_t kRowsPerSubtotal = 256;  // short sums lose fewer bits
   const int64_t size = p.columns;
-  const Buffer<T> weight = parameter_row<T>(p.weight, size, 1);
-  const Buffer<T> normal_buffer(size), grad_buffer(size), extra_buffer(size), subtotals(2 * stride);
-  T *const normals = normal_buffer, *const grad_weight = subtotals,
-           *const grad_bias = subtotals + stride;
+  const int group = group_size<T>(size);
+  const Buffer<T> weight_buffer = parameter_row<T>(p.weight, size, 1), subtotals(2 * stride);
+  const T* const weight = weight_buffer;
+  T *const grad_weight = subtotals, *const grad_bias = subtotals + stride;
+  RowReader<T> all_sums(p.sum, begin, end, size, group);
+  RowReader<T> grad_outputs(p.grad_output, begin, end, size, 1);
+  RowReader<T> grad_sums(p.grad_sum, begin, end, size, 1);
+  RowCursor grad_residuals(p.grad_residual, begin), grad_xs(p.grad_x, begin);
+  const Matrix<T> all_normals(group, size), all_weighted(group, size);
   const DropoutRow<T> dropout(p.dropout, size);
-  for (int64_t row = begin; row < end; ++row) {
-    if ((row - begin) % kRowsPerSubtotal == 0) std::fill_n(grad_weight, 2 * stride, T{0});
-    const T inverse_deviation = center<T>(read(p.sum[row], size, normals), size, p.eps, normals);
-    const T* grads = read<T>(p.grad_output[row], size, grad_buffer);
-    Vec<T> grad_total{}, aligned_total{};
-    for_each_vector<T>(size, [&](int64_t i, auto extent) {
-      const Vec<T> normal = fill_missing(load(normals + i) * inverse_deviation, extent, 0);
-      const Vec<T> grad = load(grads + i, extent), weighted = grad * load(weight + i, extent);
-      store(normals + i, normal);
-      // Kept as rounded: a fused product would not cancel against a mean of rounded ones.
-      store(grad_buffer + i, weighted);
-      store(grad_weight + i, load(grad_weight + i) + grad * normal);
-      store(grad_bias + i, load(grad_bias + i) + grad);
-      grad_total += weighted;
-      aligned_total += weighted * normal;
+  for_each_group(begin, end, group, [&](int64_t first, int rows) {
+    if ((first - begin) % kRowsPerSubtotal == 0) std::fill_n(grad_weight, 2 * stride, T{0});
+    const T* sums[kLanes<T>];
+    const Vec<T> row_totals = sum_of_each<T>(rows, [&](int row) TX_INLINE_LAMBDA {
+      const T* const sum = sums[row] = all_sums.next(size);
+      return partial_sums<T>(size, [&](int64_t i, auto extent) { return load(sum + i, extent); });
     });
-    const T grad_mean = sum_lanes(grad_total) / size,
-            aligned_mean = sum_lanes(aligned_total) / size;
-    const T* grad_sum = p.grad_sum ? read<T>(p.grad_sum[row], size, extra_buffer) : nullptr;
-    T* result = destination<T>(p.grad_residual[row], grad_buffer);
-    for_each_vector<T>(size, [&](int64_t i, auto extent) {
-      const Vec<T> weighted = load(grad_buffer + i);
-      const Vec<T> grad =
-          (weighted - grad_mean - load(normals + i) * aligned_mean) * inverse_deviation;
-      store(result + i, grad_sum ? grad + load(grad_sum + i, extent) : grad, extent);
-    });
-    write(p.grad_residual[row], size, result);
-    if (p.grad_x) {
-      T* dropped = destination<T>(p.grad_x[row], grad_buffer);
-      const auto factors = dropout.draw(p.dropout.key(row), 0, size);
-      for_each_vector<T>(size, [&](int64_t i, auto extent) {
-        store(dropped + i, load(result + i, extent) * factors(i), extent);
+    const Vec<T> inverse_deviations = center<T>(sums, row_totals, rows, p.eps, all_normals);
+    Vec<T> aligned_totals[kLanes<T>];
+    const Vec<T> grad_means = sum_of_each<T>(rows, [&](int row) TX_INLINE_LAMBDA {
+      const T *const grads = grad_outputs.next(size), inverse_deviation = inverse_deviations[row];
+      T *const normals = all_normals[row], *const kept = all_weighted[row];
+      Vec<T> grad_total{}, aligned_total{};
+      for_each_vector<T>(size, [&](int64_t i, auto extent) TX_INLINE_LAMBDA {
+        const Vec<T> normal = fill_missing(load(normals + i) * inverse_deviation, extent, 0);
+        const Vec<T> grad = load(grads + i, extent), weighted = grad * load(weight + i, extent);
+        store(normals + i, normal);
+        // Kept as rounded: a fused product would not cancel against a mean of rounded ones.
+        store(kept + i, weighted);
+        store(grad_weight + i, load(grad_weight + i) + grad * normal);
+        store(grad_bias + i, load(grad_bias + i) + grad);
+        grad_total += weighted;
+        aligned_total += weighted * normal;
       });
-      write(p.grad_x[row], size, dropped);
+      aligned_totals[row] = aligned_total;
+      return grad_total;
+    }) / T(size);
+    const Vec<T> aligned_means =
+        sum_of_each<T>(rows, [&](int row) { return aligned_totals[row]; }) / T(size);
+    for (int row = 0; row < rows; ++row) {
+      const T *const grad_sum = grad_sums.next(size), *const normals = all_normals[row];
+      const T grad_mean = grad_means[row], aligned_mean = aligned_means[row];
+      const T inverse_deviation = inverse_deviations[row];
+      T* const grads = all_weighted[row];
+      write_each<T>(grad_residuals.next(), size, [&](int64_t i, auto extent) TX_INLINE_LAMBDA {
+        Vec<T> grad =
+            (load(grads + i) - grad_mean - load(normals + i) * aligned_mean) * inverse_deviation;
+        if (grad_sum) grad += load(grad_sum + i, extent);
+        store(grads + i, grad);
+        return grad;
+      });
+      if (!p.grad_x) continue;
+      const auto factors = dropout.draw(p.dropout.key(first + row), 0, size);
+      write_each<T>(grad_xs.next(), size,
+                    [&](int64_t i, auto) TX_INLINE_LAMBDA { return load(grads + i) * factors(i); });
     }
-    if ((row + 1 - begin) % kRowsPerSubtotal == 0 || row + 1 == end) {
+    if ((first + rows - begin) % kRowsPerSubtotal == 0 || first + rows == end) {
       add_row<T>(subtotals, 2 * stride, totals);
     }
-  }
+  });
 }
 
 }  // namespace

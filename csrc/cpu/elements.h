@@ -8,6 +8,24 @@
 
 namespace tx::cpu {
 
+template <class T>
+constexpr Dtype kDtype = sizeof(T) == 8 ? Dtype::Float64 : Dtype::Float32;
+
+template <class T>
+TX_INLINE bool is_computed_as(Dtype dtype) {
+  return is_floating(dtype) && accumulator_of(dtype) == kDtype<T>;
+}
+
+// Calls body(dtype) with the type as a constant, which takes the branches out of a loop.
+template <class T, class Body>
+TX_INLINE void with_constant_type(Dtype dtype, Body body) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (dtype == Dtype::BFloat16) return body(std::integral_constant<Dtype, Dtype::BFloat16>{});
+    if (dtype == Dtype::Float16) return body(std::integral_constant<Dtype, Dtype::Float16>{});
+  }
+  body(std::integral_constant<Dtype, kDtype<T>>{});
+}
+
 TX_INLINE int64_t lanes_in(Whole, int64_t lanes) { return lanes; }
 TX_INLINE int64_t lanes_in(Part part, int64_t) { return part.lanes; }
 

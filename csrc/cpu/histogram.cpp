@@ -58,7 +58,8 @@ std::pair<double, double> range_of(const HistogramParams& p, const char* op) {
   return {all.low, all.high};
 }
 
-void write_even_edges(const Bins& bins, double low, double high) {
+// By value, so that what the edges have in common is worked out once.
+void write_even_edges(const Bins bins, double low, double high) {
   with_compute_type(bins.dtype, [&]<class T>(T) {
     for (int i = 0; i <= bins.count; ++i)
       reinterpret_cast<T*>(bins.edges)[i] = bins.even_edge(low, high, i);

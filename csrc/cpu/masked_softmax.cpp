@@ -1,74 +1,96 @@
 // Threads take even shares of the rows. Memory is read and written once; the passes in between run
-// on one row in cache, and stop at its last visible column.
+// on a group of rows in cache, and stop at each one's last visible column.
 #include "masked_softmax.h"
 
 #include "common/softmax.h"
 #include "cpu/exp.h"
-#include "cpu/rows.h"
+#include "cpu/matrix.h"
+#include "cpu/row_group.h"
 
 namespace tx::cpu {
 namespace {
 
 template <class T>
-int64_t without_hidden_end(const T* bias, int64_t size) {
-  const auto hidden = [](Vec<T> b) { return max_lanes(b == -kInfinity<T> ? b : Vec<T>{}) != 0; };
-  while (size >= kLanes<T> && hidden(load(bias + size - kLanes<T>))) size -= kLanes<T>;
+TX_INLINE int64_t without_hidden_end(const T* bias, int64_t size) {
+  const auto shows = [](Vec<T> b) {
+    return any_at_most(b == -kInfinity<T> ? splat(T{1}) : Vec<T>{}, Vec<T>{});
+  };
+  while (size >= 2 * kLanes<T> && !shows(load(bias + size - kLanes<T>))) size -= kLanes<T>;
   return size;
 }
 
 template <class T>
 void forward_rows(const MaskedSoftmaxParams& p, int64_t begin, int64_t end) {
-  const Buffer<T> values_buffer(p.columns), bias_buffer(p.mask ? p.columns : 0);
-  T* const values = values_buffer;
+  const int group = group_size<T>(p.columns);
+  RowReader<T> all_scores(p.scores, begin, end, p.columns, 1), biases(p.mask, begin, end, p.columns, 1);
+  RowCursor outputs(p.weights, begin), masks(p.mask, begin);
+  const Matrix<T> values(group, p.columns);
   const T scale = p.scale;
-  const char* mask_in_use = nullptr;  // neighbouring rows often share one mask row
-  const T* bias = nullptr;
-  int64_t mask_limit = p.columns;
-  for (int64_t row = begin; row < end; ++row) {
-    if (p.mask && p.mask[row].data != mask_in_use) {
-      mask_in_use = p.mask[row].data;
-      bias = read<T>(p.mask[row], p.columns, bias_buffer);
-      mask_limit = without_hidden_end(bias, p.columns);
-    }
-    const int64_t query = p.causal == Causal::None ? 0 : row % p.queries;
-    const int64_t size = std::min(mask_limit, key_limit(p.causal, query, p.queries, p.columns));
-    const T* scores = read(p.scores[row], size, values);
-    const T shift = softmax_shift(max_over<T>(size, [&](int64_t i, auto extent) {
-      Vec<T> biased = load(scores + i, extent) * scale;
-      if (bias) biased = add_bias(biased, load(bias + i, extent));
-      store(values + i, biased);
-      return biased;
+  const char* last_mask = nullptr;  // neighbouring rows often share one mask row
+  int64_t mask_limit = p.columns, query = begin % p.queries;
+  for_each_group(begin, end, group, [&](int64_t, int rows) {
+    int64_t sizes[kLanes<T>];
+    const auto shifts = softmax_shift(max_of_each<T>(rows, [&](int row) TX_INLINE_LAMBDA {
+      const T* const bias = biases.next(p.columns);
+      if (const char* mask = masks.next().data; mask != std::exchange(last_mask, mask)) {
+        mask_limit = without_hidden_end(bias, p.columns);
+      }
+      sizes[row] = std::min(mask_limit, key_limit(p.causal, query, p.queries, p.columns));
+      query = query + 1 == p.queries ? 0 : query + 1;
+      const T* const scores = all_scores.next(sizes[row]);
+      T* const to = values[row];
+      return partial_maxima<T>(sizes[row], [&](int64_t i, auto extent) TX_INLINE_LAMBDA {
+        Vec<T> biased = load(scores + i, extent) * scale;
+        if (bias) biased = add_bias(biased, load(bias + i, extent));
+        store(to + i, biased);
+        return biased;
+      });
     }));
-    const T sum = sum_over<T>(size, [&](int64_t i, auto) {
-      const Vec<T> weights = exp_nonpositive(load(values + i) - shift);
-      store(values + i, weights);
-      return weights;
-    });
-    const Row weights = p.weights[row];
-    write_scaled(weights, size, values, inverse_or_zero(sum));
-    if (size < p.columns) write_zeros(weights.from(size), p.columns - size);
-  }
+    const auto inverses = inverse_or_zero(sum_of_each<T>(rows, [&](int row) TX_INLINE_LAMBDA {
+      T* const weights = values[row];
+      return partial_sums<T>(sizes[row], [&, shift = shifts[row]](int64_t i, auto) TX_INLINE_LAMBDA {
+        const Vec<T> terms = exp_nonpositive(load(weights + i) - shift);
+        store(weights + i, terms);
+        return terms;
+      });
+    }));
+    for (int row = 0; row < rows; ++row) {
+      const Row output = outputs.next();
+      const T *const weights = values[row], inverse = inverses[row];
+      const int64_t size = sizes[row], written = std::min(round_up(size, kLanes<T>), p.columns);
+      write_each<T>(output, written, [&](int64_t i, auto) TX_INLINE_LAMBDA {
+        return fill_missing(load(weights + i) * inverse, Part{std::min<int64_t>(size - i, 64)}, 0);
+      });
+      if (written < p.columns) write_zeros(output.from(written), p.columns - written);
+    }
+  });
 }
 
 template <class T>
 void backward_rows(const MaskedSoftmaxBackwardParams& p, int64_t begin, int64_t end) {
-  const Buffer<T> grad_buffer(p.columns), weights_buffer(p.columns);
+  const int64_t size = p.columns;
+  const int group = group_size<T>(size);
+  RowReader<T> all_grads(p.grad_weights, begin, end, size, group);
+  RowReader<T> all_weights(p.weights, begin, end, size, group);
+  RowCursor outputs(p.grad_scores, begin);
   const T scale = p.scale;
-  for (int64_t row = begin; row < end; ++row) {
-    const T* grads = read<T>(p.grad_weights[row], p.columns, grad_buffer);
-    const T* weights = read<T>(p.weights[row], p.columns, weights_buffer);
-    const auto term = [&](int64_t i, auto extent, T offset) {
-      return weighted(load(weights + i, extent), load(grads + i, extent) - offset);
+  for_each_group(begin, end, group, [&](int64_t, int rows) {
+    const T *grads[kLanes<T>], *weights[kLanes<T>];
+    const auto terms = [&](int row, T offset) {
+      return [offset, g = grads[row], w = weights[row]](int64_t i, auto extent) TX_INLINE_LAMBDA {
+        return weighted(load(w + i, extent), load(g + i, extent) - offset);
+      };
     };
-    const T mean =
-        sum_over<T>(p.columns, [&](int64_t i, auto extent) { return term(i, extent, 0); });
-    const Row grad_scores = p.grad_scores[row];
-    T* result = destination<T>(grad_scores, grad_buffer);
-    for_each_vector<T>(p.columns, [&](int64_t i, auto extent) {
-      store(result + i, term(i, extent, mean) * scale, extent);
+    const Vec<T> means = sum_of_each<T>(rows, [&](int row) TX_INLINE_LAMBDA {
+      grads[row] = all_grads.next(size), weights[row] = all_weights.next(size);
+      return partial_sums<T>(size, terms(row, 0));
     });
-    write(grad_scores, p.columns, result);
-  }
+    for (int row = 0; row < rows; ++row) {
+      write_each<T>(outputs.next(), size,
+                    [&, term = terms(row, means[row])](int64_t i, auto extent)
+                        TX_INLINE_LAMBDA { return term(i, extent) * scale; });
+    }
+  });
 }
 
 }  // namespace

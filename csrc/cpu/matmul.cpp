@@ -44,9 +44,9 @@ class LeftBlock {
   const Matrix<T> copy_;
 };
 
-// Rows of c need room for whole vectors.
+// Rows of c need room for whole vectors. `bias` is added to each, unless it is null.
 template <class T>
-void multiply_box(const Strided& a, const Strided& b, ResultMatrix<T> c) {
+void multiply_box(const Strided& a, const Strided& b, ResultMatrix<T> c, const T* bias) {
   const FlushDenormals flush;
   // Every use of a transposed a copies it, so it gets shallow blocks and all the columns it can.
   const int64_t depth = std::min(a.columns, a.column_stride == 1 ? kBlockDepth : kBlockDepth / 4);
@@ -67,8 +67,13 @@ void multiply_box(const Strided& a, const Strided& b, ResultMatrix<T> c) {
         const LeftMatrix<T> rows = left.of(block);
         for (int64_t i = 0; i < count; ++i) {
           T* const corner = c.data + row * c.row_stride + column + i * kPanel<T>;
-          panels[i].multiply(block.rows, rows,
-                             {corner, c.row_stride, k ? Update::Add : Update::Assign});
+          const Update update = k ? Update::Add : Update::Assign;
+          panels[i].multiply(block.rows, rows, {corner, c.row_stride, update});
+          if (!bias || k + depth < a.columns) continue;
+          const int64_t first = column + i * kPanel<T>;
+          const int64_t width = std::min<int64_t>(kPanel<T>, b.columns - first);
+          for (int64_t r = 0; r < block.rows; ++r)
+            add_row(bias + first, width, corner + r * c.row_stride);
         }
       }
     }
@@ -84,7 +89,9 @@ struct Cut {
 };
 
 template <class T>
-void multiply(const Strided& a, const Strided& b, const Strided& c) {
+void multiply(const Strided& a, const Strided& b, const Strided& c, const Row& bias_row) {
+  const Buffer<T> bias_buffer(bias_row.data && !is_dense<T>(bias_row) ? c.columns : 0);
+  const T* const bias = bias_row.data ? read<T>(bias_row, c.columns, bias_buffer) : nullptr;
   // A product with few rows costs as much as reading b.
   const int64_t workers = threads_for((c.rows + 8.0) * c.columns * a.columns, 1 << 19);
   Cut rows{c.rows, kTileRows}, columns{c.columns, kPanel<T>}, depth{a.columns, 64};
@@ -110,7 +117,7 @@ void multiply(const Strided& a, const Strided& b, const Strided& c) {
     const int64_t column = task % boxes / rows.count() * columns.each(), k = part * depth.each();
     multiply_box(a.some_rows(row, rows.each()).some_columns(k, depth.each()),
                  b.some_rows(k, depth.each()).some_columns(column, columns.each()),
-                 sums(part, row, column));
+                 sums(part, row, column), bias && part == 0 ? bias + column : nullptr);
   });
   if (in_place && depth.count() == 1) return;
   share_rows(row_workers(c.rows, c.columns * depth.count()), c.rows,
@@ -126,6 +133,6 @@ void multiply(const Strided& a, const Strided& b, const Strided& c) {
 }  // namespace
 }  // namespace tx::cpu
 
-void tx::matmul(const Strided& a, const Strided& b, const Strided& c) {
-  with_compute_type(c.dtype, [&]<class T>(T) { cpu::multiply<T>(a, b, c); });
+void tx::matmul(const Strided& a, const Strided& b, const Strided& c, char* bias) {
+  with_compute_type(c.dtype, [&]<class T>(T) { cpu::multiply<T>(a, b, c, {bias, 1, c.dtype}); });
 }

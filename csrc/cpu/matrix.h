@@ -30,10 +30,7 @@ class Matrix {
   ResultMatrix<T> added_to(int64_t row) const { return {(*this)[row], stride_, Update::Add}; }
 
   TX_INLINE void fill(int64_t row, const Row& source, T factor = 1) const {
-    T* to = (*this)[row];
-    const T* from = read(source, columns_, to);
-    for_each_vector<T>(
-        columns_, [&](int64_t i, auto extent) { store(to + i, load(from + i, extent) * factor); });
+    read_padded(source, columns_, (*this)[row], factor);
   }
 
   void clear(int64_t row, int64_t rows) const { std::fill_n((*this)[row], rows * stride_, T{0}); }
@@ -70,8 +67,8 @@ TX_INLINE void dot_rows(int64_t rows, int64_t columns, int64_t depth, LeftMatrix
         for (int k = 0; k < kLanes<T>; ++k) products[k] += left * load(right[k] + i, extent);
       });
       T* const result = c.data + row * c.row_stride + first;
-      store(result,
-            c.update == Update::Add ? load(result) + sum_each(products) : sum_each(products));
+      const Vec<T> sums = reduce_each(products, kAdd);
+      store(result, c.update == Update::Add ? load(result) + sums : sums);
     }
   }
 }

@@ -116,11 +116,7 @@ class Scan {
       weights_ += stage.weights.rows * stage.weights.columns;
     }
     with_cell(p, [&]<class CellType>(CellType) {
-      if constexpr (std::is_same_v<T, float>) {
-        if (p.dtype == Dtype::BFloat16) return use_cell<Dtype::BFloat16, CellType>();
-        if (p.dtype == Dtype::Float16) return use_cell<Dtype::Float16, CellType>();
-      }
-      use_cell<kDtype<T>, CellType>();
+      with_constant_type<T>(p.dtype, [&](auto stored) { this->use_cell<stored.value, CellType>(); });
     });
   }
 

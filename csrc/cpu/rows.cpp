@@ -19,12 +19,12 @@ TX_INLINE void decode_row(const Row& row, int64_t size, T* to, Decode decode) {
     }
     store(to + i, __builtin_convertvector(decode(stored), Vec<T, Lanes>));
   };
+  if (size == 0) return;
   if (size >= Lanes) {
     for (int64_t i = 0; i + Lanes < size; i += Lanes) decode_at(i);
     return decode_at(size - Lanes);  // may overlap the one before
   }
-  Vec<Stored, Lanes> stored{};
-  for (int lane = 0; lane < size; ++lane) stored[lane] = from[lane * step];
+  const auto stored = load_stored<Stored, Lanes>(row, 0, Part{size});
   store(to, __builtin_convertvector(decode(stored), Vec<T, Lanes>), Part{size});
 }
 

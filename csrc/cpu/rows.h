@@ -7,7 +7,8 @@
 #include <new>
 
 #include "common/rows.h"
-#include "cpu/simd.h"
+#include "cpu/elements.h"
+#include "cpu/reduce.h"
 #include "threads.h"
 
 namespace tx::cpu {
@@ -26,9 +27,6 @@ class Buffer {
   static constexpr uintptr_t kLine = 64;
   std::unique_ptr<char[]> memory_;
 };
-
-template <class T>
-constexpr Dtype kDtype = sizeof(T) == 8 ? Dtype::Float64 : Dtype::Float32;
 
 template <class T>
 TX_INLINE bool is_dense(const Row& row) {
@@ -50,6 +48,31 @@ TX_INLINE const T* read(const Row& row, int64_t size, T* buffer) {
   return buffer;
 }
 
+// Copies the row, times `factor`, and fills its last vector with zeros.
+template <class T>
+TX_INLINE void read_padded(const Row& row, int64_t size, T* to, T factor = 1) {
+  Row source = row;
+  if (row.step != 1 || !is_computed_as<T>(row.dtype)) [[unlikely]] {
+    convert_from(row, size, to);
+    source = {reinterpret_cast<char*>(to), 1, kDtype<T>};
+  }
+  with_constant_type<T>(source.dtype, [&](auto dtype) TX_INLINE_LAMBDA {
+    for_each_vector<T>(size, [&](int64_t i, auto extent) TX_INLINE_LAMBDA {
+      store(to + i, load_as<T>({source.data, 1, dtype}, i, extent) * factor);
+    });
+  });
+}
+
+// Sets a row whose step is 1 to the vectors value_at(i, extent).
+template <class T, class ValueAt>
+TX_INLINE void write_each(const Row& row, int64_t size, ValueAt value_at) {
+  with_constant_type<T>(row.dtype, [&](auto dtype) TX_INLINE_LAMBDA {
+    for_each_vector<T>(size, [&](int64_t i, auto extent) TX_INLINE_LAMBDA {
+      store_as({row.data, 1, dtype}, i, value_at(i, extent), extent);
+    });
+  });
+}
+
 // Where to compute a row before passing it to write(): in place, or `buffer`.
 template <class T>
 TX_INLINE T* destination(const Row& row, T* buffer) {
@@ -68,12 +91,10 @@ TX_INLINE void scale_row(const T* from, int64_t size, T factor, T* to) {
   });
 }
 
-// May overwrite `values`.
 template <class T>
-TX_INLINE void write_scaled(const Row& row, int64_t size, T* values, T factor) {
-  T* scaled = destination(row, values);
-  scale_row(values, size, factor, scaled);
-  write(row, size, scaled);
+TX_INLINE void write_scaled(const Row& row, int64_t size, const T* values, T factor) {
+  write_each<T>(row, size, [&](int64_t i, auto extent)
+                               TX_INLINE_LAMBDA { return load(values + i, extent) * factor; });
 }
 
 template <class T>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <bit>
+#include <cmath>
 #include <cstring>
 #include <limits>
 #include <type_traits>
@@ -102,6 +103,11 @@ TX_INLINE Vec<T, Lanes> load(const T* from, Part part) {
   if constexpr (sizeof(V) == 32 && sizeof(T) >= 4) {
     const auto wanted = Vec<int, 8>{0, 1, 2, 3, 4, 5, 6, 7} < int(part.lanes * sizeof(T) / 4);
     return (V)_mm256_maskload_ps(reinterpret_cast<const float*>(from), (__m256i)wanted);
+  } else if constexpr (sizeof(V) == 16 && sizeof(T) == 2) {  // whole pairs, and then the last one
+    if (part.lanes == 0) return V{};
+    const auto wanted = Vec<int, 4>{0, 1, 2, 3} < int(part.lanes / 2);
+    const V pairs = (V)_mm_maskload_ps(reinterpret_cast<const float*>(from), (__m128i)wanted);
+    return V{0, 1, 2, 3, 4, 5, 6, 7} == T(part.lanes - 1) ? from[part.lanes - 1] - V{} : pairs;
   }
 #endif
   V vector{};
@@ -172,6 +178,12 @@ TX_INLINE V fma(V a, V b, V c) {
 #endif
 }
 
+template <class V>
+TX_INLINE V sqrt(V x) {
+  for (int i = 0; i < kLanesOf<V>; ++i) x[i] = std::sqrt(x[i]);  // compiles to one instruction
+  return x;
+}
+
 // Whether a <= b in some lane.
 template <class V>
 TX_INLINE bool any_at_most(V a, V b) {
@@ -196,59 +208,6 @@ TX_INLINE Vec<T> gather(const T* table, Vec<int32_t, kLanes<T>> indices) {
   }(std::make_integer_sequence<int, kLanes<T>>{});
 }
 
-template <class V, class Combine>
-TX_INLINE Scalar<V> reduce(V vector, Combine combine) {
-  if constexpr (kLanesOf<V> == 2) {
-    return combine(vector[0], vector[1]);
-  } else {
-    struct Halves {
-      Vec<Scalar<V>, kLanesOf<V> / 2> low, high;
-    };
-    const auto [low, high] = std::bit_cast<Halves>(vector);
-    return reduce(combine(low, high), combine);
-  }
-}
-
-template <class V>
-TX_INLINE Scalar<V> sum_lanes(V vector) {
-  return reduce(vector, [](auto a, auto b) { return a + b; });
-}
-
-template <class V>
-TX_INLINE Scalar<V> max_lanes(V vector) {
-  return reduce(vector, [](auto a, auto b) { return max(a, b); });
-}
-
-// Combines term(i, extent) over a row, in four chains so that latency does not bound the loop.
-template <class T, class Term, class Combine>
-TX_INLINE Vec<T> fold(int64_t size, T identity, Term term, Combine combine) {
-  constexpr int kStep = kLanes<T>;
-  Vec<T> a = splat(identity), b = a, c = a, d = a;
-  int64_t i = 0;
-  for (; i + 4 * kStep <= size; i += 4 * kStep) {
-    a = combine(term(i, Whole{}), a);
-    b = combine(term(i + kStep, Whole{}), b);
-    c = combine(term(i + 2 * kStep, Whole{}), c);
-    d = combine(term(i + 3 * kStep, Whole{}), d);
-  }
-  for (; i + kStep <= size; i += kStep) a = combine(term(i, Whole{}), a);
-  if (const Part part{size - i}; i < size) {
-    b = combine(fill_missing(term(i, part), part, identity), b);
-  }
-  return combine(combine(a, b), combine(c, d));
-}
-
-template <class T, class Term>
-TX_INLINE T sum_over(int64_t size, Term term) {
-  return sum_lanes(fold(size, T{0}, term, [](auto a, auto b) { return a + b; }));
-}
-
-// Skips NaN.
-template <class T, class Term>
-TX_INLINE T max_over(int64_t size, Term term) {
-  return max_lanes(fold(size, -kInfinity<T>, term, [](auto a, auto b) { return max(a, b); }));
-}
-
 // Swaps the off-diagonal blocks of lanes of a pair of vectors.
 template <int Block, class V>
 TX_INLINE void swap_blocks(V& a, V& b) {
@@ -257,18 +216,6 @@ TX_INLINE void swap_blocks(V& a, V& b) {
   const V first = shuffle<upper>(a, b);
   b = shuffle<lower>(a, b);
   a = first;
-}
-
-// Lane i of the result is the sum of the lanes of rows[i], which are overwritten.
-template <class V, int Block = kLanesOf<V> / 2>
-TX_INLINE V sum_each(V (&rows)[kLanesOf<V>]) {
-#pragma GCC unroll 16
-  for (int row = 0; row < Block; ++row) {
-    swap_blocks<Block>(rows[row], rows[row + Block]);
-    rows[row] += rows[row + Block];
-  }
-  if constexpr (Block > 1) return sum_each<V, Block / 2>(rows);
-  return rows[0];
 }
 
 // Transposes a square of vectors by swapping blocks of halving size.

@@ -1,3 +1,4 @@
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,15 +27,8 @@ def pad(
     width crops.
     """
     code = mode_code("pad", mode, value)
-    fill = None if value is None or code != _CONSTANT else input.new_full((), value)
-    if not _is_channels_last(input) or len(pad) % 2 or len(pad) > 2 * input.dim():
-        return OP(input, pad, code, fill)
-    *spatial, channels_before, channels_after, first, last = (
-        *pad,
-        *[0] * (2 * input.dim() - len(pad)),
-    )
-    widths = (channels_before, channels_after, *spatial, first, last)
-    return OP(input.movedim(1, -1), widths, code, fill).movedim(-1, 1)
+    fills_zeros = value is None or code != _CONSTANT or _is_plain_zero(value)
+    return OP(input, pad, code, None if fills_zeros else input.new_full((), value))
 
 
 def mode_code(owner: str, mode: str, value: complex | None) -> int:
@@ -45,8 +39,15 @@ def mode_code(owner: str, mode: str, value: complex | None) -> int:
     return _MODES[mode]
 
 
-def _is_channels_last(x: Tensor) -> bool:
-    return x.dim() in (4, 5) and 0 < x.stride(1) < x.stride(-1) <= x.stride(-2)
+def _is_plain_zero(value: complex) -> bool:
+    return isinstance(value, int | float) and value == 0 and math.copysign(1, value) > 0
+
+
+def _memory_format(x: Tensor) -> torch.memory_format:
+    """Order in csrc/pad.cpp."""
+    if x.dim() in (4, 5) and 0 < x.stride(1) < x.stride(-1) <= x.stride(-2):
+        return torch.channels_last if x.dim() == 4 else torch.channels_last_3d
+    return torch.contiguous_format
 
 
 def _sources(size: int, before: int, after: int, mode: int, device: torch.device) -> Tensor:
@@ -65,18 +66,20 @@ def _sources(size: int, before: int, after: int, mode: int, device: torch.device
 
 def _composite(x: Tensor, pad: Sequence[int], mode: int, value: Tensor | None) -> Tensor:
     fill = x.new_zeros(()) if value is None else value
-    x = x.clone()
+    if 0 in (shape := _padded_shape(x, pad)):
+        return x.flatten()[:0].reshape(shape).clone()
+    memory_format, x = _memory_format(x), x.clone()
     for i in range(len(pad) // 2):
         axis = x.dim() - 1 - i
         sources = _sources(x.shape[axis], pad[2 * i], pad[2 * i + 1], mode, x.device)
         if mode == _CONSTANT:
             x = torch.cat([x, fill.expand(*x.shape[:axis], 1, *x.shape[axis + 1 :])], axis)
         x = x.index_select(axis, sources)
-    return x
+    return x if memory_format == torch.contiguous_format else x.movedim(1, -1).contiguous().movedim(-1, 1)
 
 
 def _backward_composite(grad: Tensor, pad: Sequence[int], mode: int) -> Tensor | None:
-    x = _backward_fake(grad, pad, mode).zero_()
+    x = grad.new_zeros(_padded_shape(grad, [-width for width in pad]))
     return composite_gradients(_composite, [grad], (x, pad, mode, None), [True])[0]
 
 
@@ -94,11 +97,16 @@ def _backward(grads: Gradients, saved: Sequence[Any], needed: Sequence[bool]) ->
     return (BACKWARD(grad, pad, mode),)
 
 
-def _fake(x: Tensor, pad: Sequence[int], *_: Any) -> Tensor:
+def _padded_shape(x: Tensor, pad: Sequence[int]) -> list[int]:
     shape = list(x.shape)
     for i, width in enumerate(pad):
         shape[-1 - i // 2] += width
-    return x.new_empty(shape)
+    return shape
+
+
+def _fake(x: Tensor, pad: Sequence[int], *_: Any) -> Tensor:
+    shape = _padded_shape(x, pad)
+    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=_memory_format(x))
 
 
 def _backward_fake(grad: Tensor, pad: Sequence[int], mode: int) -> Tensor:
