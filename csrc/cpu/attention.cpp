@@ -117,12 +117,13 @@ class Forward {
   void to_weights(const KeyTile& tile) {
     for_each_group(0, block_.size(), kLanes<T>, [&](int64_t first, int rows) {
       const Vec<T> before = load(largest_ + first), old_sums = load(sums_ + first);
-      const Vec<T> largest = max(before, max_of_each<T>(rows, [&](int row) TX_INLINE_LAMBDA {
-        T* const scores = scores_[first + row];
-        const int64_t size = tile.size_for(block_[first + row]);
-        block_.apply_mask(first + row, tile, size, scores);
-        return partial_maxima<T>(size, [&](int64_t i, auto) { return load(scores + i); });
-      }));
+      const Vec<T> largest =
+          max(before, max_of_each<T>(rows, [&](int row) TX_INLINE_LAMBDA {
+                T* const scores = scores_[first + row];
+                const int64_t size = tile.size_for(block_[first + row]);
+                block_.apply_mask(first + row, tile, size, scores);
+                return partial_maxima<T>(size, [&](int64_t i, auto) { return load(scores + i); });
+              }));
       const Vec<T> shifts = softmax_shift(largest);
       const Vec<T> corrections =
           (largest > before) & (old_sums != 0) ? exp_nonpositive(before - shifts) : splat(T{1});

@@ -1,5 +1,6 @@
-// Threads take even shares of the rows, and make all passes over a group of them while it is in cache. Each
-// sums the weight and bias gradients of its share, and the shares are then added in order.
+// Threads take even shares of the rows, and make all passes over a group of them while it is in
+// cache. Each sums the weight and bias gradients of its share, and the shares are then added in
+// order.
 #include "dropout_add_layer_norm.h"
 
 #include "cpu/dropout_row.h"
@@ -64,7 +65,8 @@ void forward_rows(const NormParams& p, int64_t begin, int64_t end) {
           return terms;
         });
       });
-      if (p.sum) write_each<T>(kept_sums.next(), size, [&](int64_t i, auto) { return load(sum + i); });
+      if (p.sum)
+        write_each<T>(kept_sums.next(), size, [&](int64_t i, auto) { return load(sum + i); });
       return total;
     });
     const Vec<T> inverse_deviations = center<T>(sums, totals, rows, p.eps, values);
@@ -102,24 +104,31 @@ void backward_rows(const NormBackwardParams& p, int64_t begin, int64_t end, T* t
     });
     const Vec<T> inverse_deviations = center<T>(sums, row_totals, rows, p.eps, all_normals);
     Vec<T> aligned_totals[kLanes<T>];
-    const Vec<T> grad_means = sum_of_each<T>(rows, [&](int row) TX_INLINE_LAMBDA {
-      const T *const grads = grad_outputs.next(size), inverse_deviation = inverse_deviations[row];
-      T *const normals = all_normals[row], *const kept = all_weighted[row];
-      Vec<T> grad_total{}, aligned_total{};
-      for_each_vector<T>(size, [&](int64_t i, auto extent) TX_INLINE_LAMBDA {
-        const Vec<T> normal = fill_missing(load(normals + i) * inverse_deviation, extent, 0);
-        const Vec<T> grad = load(grads + i, extent), weighted = grad * load(weight + i, extent);
-        store(normals + i, normal);
-        // Kept as rounded: a fused product would not cancel against a mean of rounded ones.
-        store(kept + i, weighted);
-        store(grad_weight + i, load(grad_weight + i) + grad * normal);
-        store(grad_bias + i, load(grad_bias + i) + grad);
-        grad_total += weighted;
-        aligned_total += weighted * normal;
-      });
-      aligned_totals[row] = aligned_total;
-      return grad_total;
-    }) / T(size);
+    const Vec<T> grad_means =
+        sum_of_each<T>(rows,
+                       [&](int row) TX_INLINE_LAMBDA {
+                         const T *const grads = grad_outputs.next(size),
+                                        inverse_deviation = inverse_deviations[row];
+                         T *const normals = all_normals[row], *const kept = all_weighted[row];
+                         Vec<T> grad_total{}, aligned_total{};
+                         for_each_vector<T>(size, [&](int64_t i, auto extent) TX_INLINE_LAMBDA {
+                           const Vec<T> normal =
+                               fill_missing(load(normals + i) * inverse_deviation, extent, 0);
+                           const Vec<T> grad = load(grads + i, extent),
+                                        weighted = grad * load(weight + i, extent);
+                           store(normals + i, normal);
+                           // Kept as rounded: a fused product would not cancel against a mean of
+                           // rounded ones.
+                           store(kept + i, weighted);
+                           store(grad_weight + i, load(grad_weight + i) + grad * normal);
+                           store(grad_bias + i, load(grad_bias + i) + grad);
+                           grad_total += weighted;
+                           aligned_total += weighted * normal;
+                         });
+                         aligned_totals[row] = aligned_total;
+                         return grad_total;
+                       }) /
+        T(size);
     const Vec<T> aligned_means =
         sum_of_each<T>(rows, [&](int row) { return aligned_totals[row]; }) / T(size);
     for (int row = 0; row < rows; ++row) {

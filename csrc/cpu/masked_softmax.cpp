@@ -22,7 +22,8 @@ TX_INLINE int64_t without_hidden_end(const T* bias, int64_t size) {
 template <class T>
 void forward_rows(const MaskedSoftmaxParams& p, int64_t begin, int64_t end) {
   const int group = group_size<T>(p.columns);
-  RowReader<T> all_scores(p.scores, begin, end, p.columns, 1), biases(p.mask, begin, end, p.columns, 1);
+  RowReader<T> all_scores(p.scores, begin, end, p.columns, 1),
+      biases(p.mask, begin, end, p.columns, 1);
   RowCursor outputs(p.weights, begin), masks(p.mask, begin);
   const Matrix<T> values(group, p.columns);
   const T scale = p.scale;
@@ -48,11 +49,12 @@ void forward_rows(const MaskedSoftmaxParams& p, int64_t begin, int64_t end) {
     }));
     const auto inverses = inverse_or_zero(sum_of_each<T>(rows, [&](int row) TX_INLINE_LAMBDA {
       T* const weights = values[row];
-      return partial_sums<T>(sizes[row], [&, shift = shifts[row]](int64_t i, auto) TX_INLINE_LAMBDA {
-        const Vec<T> terms = exp_nonpositive(load(weights + i) - shift);
-        store(weights + i, terms);
-        return terms;
-      });
+      return partial_sums<T>(sizes[row],
+                             [&, shift = shifts[row]](int64_t i, auto) TX_INLINE_LAMBDA {
+                               const Vec<T> terms = exp_nonpositive(load(weights + i) - shift);
+                               store(weights + i, terms);
+                               return terms;
+                             });
     }));
     for (int row = 0; row < rows; ++row) {
       const Row output = outputs.next();

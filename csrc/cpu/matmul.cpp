@@ -55,6 +55,8 @@ void multiply_box(const Strided& a, const Strided& b, ResultMatrix<T> c, const T
       std::min(ceil_div(b.columns, kPanel<T>), ceil_div(kBlockBytes / sizeof(T), room)));
   const Buffer<T> packed(panels.size() * room);
   const LeftBlock<T> left(a);
+  // A shallow product is bound by writing c, which is fastest a few whole rows at a time.
+  const int64_t block_rows = std::min(round_up(depth, kTileRows), kBlockRows);
   for (int64_t column = 0; column < b.columns; column += panels.size() * kPanel<T>) {
     const int64_t count = std::min<int64_t>(panels.size(), ceil_div(b.columns - column, kPanel<T>));
     for (int64_t k = 0; k < a.columns; k += depth) {
@@ -62,8 +64,8 @@ void multiply_box(const Strided& a, const Strided& b, ResultMatrix<T> c, const T
         panels[i] = {b.some_rows(k, depth).some_columns(column + i * kPanel<T>, kPanel<T>), a.rows,
                      packed + i * room};
       }
-      for (int64_t row = 0; row < a.rows; row += kBlockRows) {
-        const Strided block = a.some_rows(row, kBlockRows).some_columns(k, depth);
+      for (int64_t row = 0; row < a.rows; row += block_rows) {
+        const Strided block = a.some_rows(row, block_rows).some_columns(k, depth);
         const LeftMatrix<T> rows = left.of(block);
         for (int64_t i = 0; i < count; ++i) {
           T* const corner = c.data + row * c.row_stride + column + i * kPanel<T>;

@@ -116,7 +116,8 @@ class Scan {
       weights_ += stage.weights.rows * stage.weights.columns;
     }
     with_cell(p, [&]<class CellType>(CellType) {
-      with_constant_type<T>(p.dtype, [&](auto stored) { this->use_cell<stored.value, CellType>(); });
+      with_constant_type<T>(p.dtype,
+                            [&](auto stored) { this->use_cell<stored.value, CellType>(); });
     });
   }
 

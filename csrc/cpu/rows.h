@@ -93,8 +93,9 @@ TX_INLINE void scale_row(const T* from, int64_t size, T factor, T* to) {
 
 template <class T>
 TX_INLINE void write_scaled(const Row& row, int64_t size, const T* values, T factor) {
-  write_each<T>(row, size, [&](int64_t i, auto extent)
-                               TX_INLINE_LAMBDA { return load(values + i, extent) * factor; });
+  write_each<T>(row, size, [&](int64_t i, auto extent) TX_INLINE_LAMBDA {
+    return load(values + i, extent) * factor;
+  });
 }
 
 template <class T>

@@ -53,7 +53,7 @@ def emulated_gpu(index):
     load().emulator_select(index, 1)
     key = getattr(torch.DispatchKey, SPARE_KEY)
     with torch.library._scoped_library("torchx_ops", "IMPL") as overrides:
-        for op in OPS:
+        for op in filter(lambda op: op.overload.has_kernel_for_dispatch_key(key), OPS):
             kernel = functools.partial(op.overload._op_dk, key)
             overrides.impl(op.name, kernel, "CPU", allow_override=True)
         yield

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules import padding
 
 from torchx_ops import nn as ours
-from torchx_ops.nn.transformer import hidden_keys
+from torchx_ops.nn.attention import hidden_keys
 from torchx_ops.ops.pad import pad
 
 _PAD_MODES = {

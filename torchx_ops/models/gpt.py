@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchx_ops.models.language_model import LanguageModel
+from torchx_ops.nn.plain import run_linear
 from torchx_ops.nn.rotary_embedding import RotaryEmbedding
 from torchx_ops.ops.attention import attention
 from torchx_ops.ops.dropout_add_layer_norm import dropout_add_layer_norm
@@ -70,13 +71,13 @@ class GPT(LanguageModel):
                 nn.init.zeros_(weight)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.head(self._encode(tokens, None))
+        return run_linear(self.head, self._encode(tokens, None))
 
     def next_logits(
         self, tokens: Tensor, cache: KeyValueCache | None
     ) -> tuple[Tensor, KeyValueCache]:
         cache = cache or KeyValueCache(int(self.max_length))
-        logits = self.head(self._encode(tokens, cache)[:, -1])
+        logits = run_linear(self.head, self._encode(tokens, cache)[:, -1])
         cache.length += tokens.shape[1]
         return logits, cache
 
@@ -115,8 +116,9 @@ class Block(nn.Module):
         """The residual stream is x + dropout(change), before the block and after it."""
         p = self.p * self.training
         normal, x = _add_norm(self.attention_norm, change, x, p)
+        shape = (*normal.shape[:2], self.heads, normal.shape[2] // self.heads)
         query, key, value = (
-            layer(normal).unflatten(-1, (self.heads, -1)).transpose(1, 2)
+            run_linear(layer, normal).view(shape).transpose(1, 2)
             for layer in (self.query, self.key, self.value)
         )
         if self.rotary is not None:
@@ -125,10 +127,9 @@ class Block(nn.Module):
         if cache is not None:
             key, value = cache.extend(self, key, value)
         heads = attention(query, key, value, None, p, True, causal_align="bottom_right")
-        normal, x = _add_norm(
-            self.feed_forward_norm, self.output(heads.transpose(1, 2).flatten(2)), x, p
-        )
-        return self.contract(F.gelu(self.expand(normal))), x
+        change = run_linear(self.output, heads.transpose(1, 2).flatten(2))
+        normal, x = _add_norm(self.feed_forward_norm, change, x, p)
+        return run_linear(self.contract, F.gelu(run_linear(self.expand, normal))), x
 
 
 def _add_norm(norm: nn.LayerNorm, change: Tensor, x: Tensor, p: float) -> tuple[Tensor, Tensor]:

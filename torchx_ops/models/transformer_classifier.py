@@ -1,13 +1,13 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchx_ops.nn.layout import Layout, layout_for
-from torchx_ops.nn.plain import is_plain
+from torchx_ops.nn.plain import is_plain, run_linear
 from torchx_ops.ops.dropout import dropout
 from torchx_ops.ops.dropout_add_layer_norm import dropout_add_layer_norm
+from torchx_ops.ops.linear import linear
 
 
 class TransformerClassifier(nn.Module):
@@ -47,8 +47,7 @@ class TransformerClassifier(nn.Module):
                 f"{self.positions.num_embeddings}), got {tuple(tokens.shape)}"
             )
         layout = layout_for("TransformerClassifier", lengths, tokens)
-        positions = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
-        x = self.words(layout.pack(tokens)) + self.positions(layout.pack(positions))
+        x = self.words(layout.pack(tokens)) + self.positions(layout.positions(tokens.device))
         for block in self.blocks:
             x = block(x, layout)
         return self.head(layout.pool(x, "mean"))
@@ -68,8 +67,9 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, layout: Layout) -> Tensor:
         y = _add_norm(self.attention_norm, self.attention(x, layout), x)
-        hidden = self.expand(dropout(y, self.p, self.training)).relu_()
-        return dropout(_add_norm(self.output_norm, self.contract(hidden), y), self.p, self.training)
+        hidden = run_linear(self.expand, dropout(y, self.p, self.training)).relu_()
+        output = _add_norm(self.output_norm, run_linear(self.contract, hidden), y)
+        return dropout(output, self.p, self.training)
 
 
 class SelfAttention(nn.Module):
@@ -95,14 +95,17 @@ class SelfAttention(nn.Module):
             "dropout_p": self.p * self.training,
             "scale": self.head_dim**-0.5,
         }
-        if not (self.fold and all(is_plain(layer, nn.Linear) for layer in self.children())):
-            operands = (layer(x).unflatten(-1, (self.heads, -1)) for layer in projections)
-            return self.output(layout.attend(*operands, **options).flatten(-2))
+        # Folding costs as much as projecting a width's worth of tokens.
+        pays = self.fold and (torch.compiler.is_compiling() or x.shape[:-1].numel() > x.shape[-1])
+        if not (pays and all(is_plain(layer, nn.Linear) for layer in self.children())):
+            shape = (*x.shape[:-1], self.heads, self.head_dim)
+            operands = (run_linear(layer, x).view(shape) for layer in projections)
+            return run_linear(self.output, layout.attend(*operands, **options).flatten(-2))
         w_q, w_k, w_v = (layer.weight.unflatten(0, (self.heads, -1)) for layer in projections)
         w_o = self.output.weight.unflatten(1, (self.heads, -1)).transpose(0, 1)
-        query = F.linear(x, (w_k.mT @ w_q).flatten(0, 1)).unflatten(-1, (self.heads, -1))
+        query = linear(x, (w_k.mT @ w_q).flatten(0, 1)).unflatten(-1, (self.heads, -1))
         heads = layout.attend(query, x.unsqueeze(-2), x.unsqueeze(-2), **options)
-        return F.linear(heads.flatten(-2), (w_o @ w_v).transpose(0, 1).flatten(1), self.output.bias)
+        return linear(heads.flatten(-2), (w_o @ w_v).transpose(0, 1).flatten(1), self.output.bias)
 
 
 def _add_norm(norm: nn.LayerNorm, x: Tensor, residual: Tensor) -> Tensor:

@@ -1,4 +1,5 @@
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 from torchx_ops.nn.layout import Layout
 from torchx_ops.ops.attention import attention
 from torchx_ops.ops.dropout import dropout
+from torchx_ops.ops.linear import linear
 from torchx_ops.ops.masked_softmax import masked_softmax, unmasked
 
 
@@ -101,25 +103,26 @@ class MultiheadAttention(nn.MultiheadAttention):
         batched = query.dim() == 3
         batch_axis = 0 if self.batch_first or not batched else 1
         if not batched:
-            query, key, value = query[None], key[None], value[None]
+            same_keys, same_values = key is query, value is key
+            query = query[None]
+            key = query if same_keys else key[None]
+            value = key if same_values else value[None]
             key_padding_mask = None if key_padding_mask is None else key_padding_mask[None]
-        batch, queries, keys = (
-            query.shape[batch_axis],
-            query.shape[1 - batch_axis],
-            key.shape[1 - batch_axis],
-        )
-        if is_causal and extra_keys:  # they stand last, and yet every query sees them
-            attn_mask = query.new_ones(queries, keys, dtype=torch.bool).triu(1)
-            is_causal = False
-        mask = self._merge_masks(attn_mask, key_padding_mask, batch, queries, keys)
-        if key_padding_mask is not None and torch.is_grad_enabled():
-            # Padding may hold NaN, which would reach the projections' gradients as 0 × NaN.
-            real = unmasked(_as_kernel_mask(key_padding_mask)).movedim(0, batch_axis).unsqueeze(-1)
-            cleared = key.where(real, 0)
-            key, value = cleared, cleared if value is key else value.where(real, 0)
-        q, k, v = (
-            x.movedim(batch_axis, 0).transpose(1, 2) for x in self._project(query, key, value)
-        )
+        mask = None
+        if attn_mask is not None or key_padding_mask is not None or extra_keys:
+            sizes, keys = query.shape, key.shape[1 - batch_axis]
+            batch, queries = sizes[batch_axis], sizes[1 - batch_axis]
+            if is_causal and extra_keys:  # they stand last, and yet every query sees them
+                attn_mask = query.new_ones(queries, keys, dtype=torch.bool).triu(1)
+                is_causal = False
+            mask = self._merge_masks(attn_mask, key_padding_mask, batch, queries, keys)
+        # Padding may hold NaN, which would reach the projections' gradients as 0 × NaN. In
+        # self-attention it would get there through the queries regardless.
+        if key_padding_mask is not None and key is not query and torch.is_grad_enabled():
+            hidden = hidden_keys(key_padding_mask).movedim(0, batch_axis).unsqueeze(-1)
+            cleared = key.masked_fill(hidden, 0)
+            key, value = cleared, cleared if value is key else value.masked_fill(hidden, 0)
+        q, k, v = self._project(query, key, value, (1, 3, 0, 4) if batch_axis else (0, 3, 1, 4))
         if extra_keys:
             k, v = self._append_keys(k, self.bias_k), self._append_keys(v, self.bias_v)
             if mask is not None:
@@ -131,7 +134,7 @@ class MultiheadAttention(nn.MultiheadAttention):
             weights = weights.mean(1) if average_attn_weights else weights
         else:
             output = attention(q, k, v, mask, self._p(), is_causal)
-        output = self._combine(output.transpose(1, 2).movedim(0, batch_axis))
+        output = self._combine(output.permute(2, 0, 1, 3) if batch_axis else output.transpose(1, 2))
         if batched:
             return output, weights
         return output[0], None if weights is None else weights[0]
@@ -147,7 +150,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         """The encoder's self-attention, with no added keys. Masks index padded positions."""
         mask, is_causal = _mask_or_hint(mask, is_causal, padding is None)
         mask = self._merge_masks(mask, padding, layout.batch, layout.width, layout.width)
-        heads = self._project(tokens, tokens, tokens)
+        heads = self._project(tokens, tokens, tokens, (*range(tokens.dim() - 1), -2, -1))
         return self._combine(
             layout.attend(*heads, mask=mask, dropout_p=self._p(), is_causal=is_causal)
         )
@@ -158,15 +161,13 @@ class MultiheadAttention(nn.MultiheadAttention):
     def _check_shapes(self, query: Tensor, key: Tensor, value: Tensor) -> None:
         if query.is_nested or key.is_nested:
             raise RuntimeError("MultiheadAttention: takes padded tensors, got nested ones")
-        widths = (self.embed_dim, self.kdim, self.vdim)
+        widths, axis = (self.embed_dim, self.kdim, self.vdim), int(not self.batch_first)
+        q, k, v = query.shape, key.shape, value.shape
         if not (
-            query.dim() == key.dim() == value.dim() in (2, 3)
-            and (query.shape[-1], key.shape[-1], value.shape[-1]) == widths
-            and key.shape[:-1] == value.shape[:-1]
-            and (
-                query.dim() == 2
-                or query.shape[int(not self.batch_first)] == key.shape[int(not self.batch_first)]
-            )
+            len(q) == len(k) == len(v) in (2, 3)
+            and (q[-1], k[-1], v[-1]) == widths
+            and (key is value or k[:-1] == v[:-1])
+            and (len(q) == 2 or q[axis] == k[axis])
         ):
             raise RuntimeError(
                 f"MultiheadAttention: query, key and value must have 2 or 3 axes, widths {widths} "
@@ -174,21 +175,36 @@ class MultiheadAttention(nn.MultiheadAttention):
                 f"{tuple(key.shape)} and {tuple(value.shape)}"
             )
 
-    def _project(self, *inputs: Tensor) -> list[Tensor]:
-        """Query, key and value as (..., heads, head_dim)."""
-        if self.in_proj_weight is not None:
-            weights = self.in_proj_weight.chunk(3)
-        else:
+    def _project(
+        self, query: Tensor, key: Tensor, value: Tensor, order: Sequence[int]
+    ) -> list[Tensor]:
+        """Query, key and value, whose axes are `order` of (..., part, heads, head_dim).
+
+        Inputs that are one tensor share a product.
+        """
+        weight, bias = self.in_proj_weight, self.in_proj_bias
+        if weight is None:
+            inputs, parts = [query, key, value], [1, 1, 1]
             weights = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
-        biases = [None] * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
-        # Three products, since backward would copy the gradients of one product's parts together.
-        return [
-            F.linear(*operands).unflatten(-1, (self.num_heads, self.head_dim))
-            for operands in zip(inputs, weights, biases, strict=True)
-        ]
+        elif key is not value:
+            inputs, parts, weights = [query, key, value], [1, 1, 1], weight.chunk(3)
+        elif query is not key:
+            inputs, parts = [query, key], [1, 2]
+            weights = weight.split([self.num_heads * self.head_dim * n for n in parts])
+        else:
+            return self._heads(linear(query, weight, bias), 3, order)
+        inner = self.num_heads * self.head_dim
+        biases = [None] * len(parts) if bias is None else bias.split([n * inner for n in parts])
+        operands = zip(inputs, weights, biases, parts, strict=True)
+        return [x for *call, count in operands for x in self._heads(linear(*call), count, order)]
+
+    def _heads(self, product: Tensor, parts: int, order: Sequence[int]) -> list[Tensor]:
+        split = product.view(*product.shape[:-1], parts, self.num_heads, self.head_dim)
+        return list(split.permute(-3, *order).unbind())
 
     def _combine(self, heads: Tensor) -> Tensor:
-        return F.linear(heads.flatten(-2), self.out_proj.weight, self.out_proj.bias)
+        projection = self.out_proj
+        return linear(heads.flatten(-2), projection.weight, projection.bias)
 
     def _append_keys(self, heads: Tensor, learned: Tensor | None) -> Tensor:
         if learned is not None:
@@ -202,14 +218,14 @@ class MultiheadAttention(nn.MultiheadAttention):
         """One mask for the kernels, which broadcasts to (batch, heads, queries, keys)."""
         if attn_mask is not None:
             shapes = ((queries, keys), (batch * self.num_heads, queries, keys))
-            _check_mask("attn_mask", attn_mask, shapes[attn_mask.dim() == 3])
+            check_mask("attn_mask", attn_mask, shapes[attn_mask.dim() == 3])
             attn_mask = _as_kernel_mask(attn_mask)
             if attn_mask.dim() == 3:
                 attn_mask = attn_mask.unflatten(0, (batch, self.num_heads))
         if padding is None:
             return attn_mask
-        _check_mask("key_padding_mask", padding, (batch, keys))
-        padding = _as_kernel_mask(padding)[:, None, None]
+        check_mask("key_padding_mask", padding, (batch, keys))
+        padding = _as_kernel_mask(padding).view(batch, 1, 1, keys)
         if attn_mask is None:
             return padding
         if attn_mask.dtype == torch.bool:
@@ -223,9 +239,13 @@ class MultiheadAttention(nn.MultiheadAttention):
     ) -> tuple[Tensor, Tensor]:
         if mask is not None:  # as in the kernel, a key that no query sees may hold anything
             seen = unmasked(mask).any(-2).unsqueeze(-1)
-            key, value = key.where(seen, 0), value.where(seen, 0)
-        scores = (query * self.head_dim**-0.5) @ key.mT
-        weights = dropout(masked_softmax(scores, mask, is_causal=is_causal), self._p())
+            key = key.where(seen, 0) if query.requires_grad else key
+            value = value.where(seen, 0)
+        scale = self.head_dim**-0.5
+        if query.dtype == torch.float16:  # unscaled scores could overflow
+            query, scale = query * scale, 1
+        weights = masked_softmax(query @ key.mT, mask, scale=scale, is_causal=is_causal)
+        weights = dropout(weights, self.dropout, self.training)
         return weights @ value, weights
 
 
@@ -236,12 +256,16 @@ def _mask_or_hint(
     return (None, is_causal) if mask is None or (is_causal and trusted) else (mask, False)
 
 
-def _check_mask(name: str, mask: Tensor, shape: tuple[int, ...]) -> None:
+def check_mask(name: str, mask: Tensor, shape: tuple[int, ...]) -> None:
     if mask.shape != shape or not (mask.dtype == torch.bool or mask.is_floating_point()):
         raise RuntimeError(
             f"MultiheadAttention: {name} must be bool or floating point with shape {shape}, "
             f"got {mask.dtype} with shape {tuple(mask.shape)}"
         )
+
+
+def hidden_keys(padding: Tensor) -> Tensor:
+    return padding if padding.dtype == torch.bool else padding.isneginf()
 
 
 def _as_kernel_mask(mask: Tensor) -> Tensor:

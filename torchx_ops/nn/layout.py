@@ -18,19 +18,26 @@ from torchx_ops.ops.varlen_attention import varlen_attention
 class Padded:
     """Tokens stay (batch, width, ...). Nothing here needs the lengths on the host."""
 
-    def __init__(self, lengths: Tensor, width: int) -> None:
-        self.lengths, self.batch, self.width = lengths, lengths.shape[0], width
-        self.real = real_positions(lengths, width)
+    def __init__(self, batch: int, width: int, lengths: Tensor | None = None) -> None:
+        """Without lengths, there is no padding."""
+        self.batch, self.width, self.lengths = batch, width, lengths
+        self.real = None if lengths is None else real_positions(lengths, width)
 
     def pack(self, padded: Tensor, batch_axis: int = 0) -> Tensor:
         """From (batch, width, ...), or with a `batch_axis` of 1, from (width, batch, ...)."""
-        return padded.movedim(batch_axis, 0).where(
-            self.real[(..., *[None] * (padded.dim() - 2))], 0
-        )
+        tokens = padded.transpose(0, 1) if batch_axis else padded
+        if self.real is None:
+            return tokens
+        return tokens.where(self.real[(..., *[None] * (padded.dim() - 2))], 0)
 
     def unpack(self, tokens: Tensor, batch_axis: int = 0) -> Tensor:
         """The reverse, with 0 at the padding."""
-        return self.pack(tokens).movedim(0, batch_axis).contiguous()
+        padded = self.pack(tokens)
+        return (padded.transpose(0, 1) if batch_axis else padded).contiguous()
+
+    def positions(self, device: torch.device) -> Tensor:
+        """Each token's position in its row, in a shape that broadcasts against the tokens."""
+        return torch.arange(self.width, device=device)
 
     def pool(self, tokens: Tensor, mode: str) -> Tensor:
         """(batch, ...): `sequence_pool` over each row's real tokens."""
@@ -50,10 +57,11 @@ class Packed:
         """`real` is (batch, width). If it is on the host, nothing waits for the device."""
         self.real, (self.batch, self.width) = real, real.shape
         rows, columns = real.nonzero().unbind(1)
-        offsets = torch.nn.functional.pad(real.sum(1).cumsum(0), (1, 0))
+        offsets = torch.constant_pad_nd(real.sum(1).cumsum(0), (1, 0))
         self.rows, self.columns, self.offsets = (
             x.to(device, non_blocking=real.is_cpu) for x in (rows, columns, offsets)
         )
+        self._padded: Padded | None = None
 
     def pack(self, padded: Tensor, batch_axis: int = 0) -> Tensor:
         return padded.flatten(0, 1).index_select(0, self._index(batch_axis))
@@ -68,14 +76,18 @@ class Packed:
             return self.rows.add(self.columns, alpha=self.batch)
         return self.columns.add(self.rows, alpha=self.width)
 
+    def positions(self, device: torch.device) -> Tensor:
+        return self.columns
+
     def pool(self, tokens: Tensor, mode: str) -> Tensor:
         return sequence_pool(tokens, mode, offsets=self.offsets)
 
     def attend(self, *operands: Tensor, mask: Tensor | None = None, **options: Any) -> Tensor:
         if mask is not None:  # it is indexed by padded positions
-            ends = (self.real.flip(1).cumsum(1) > 0).sum(1).to(mask.device)  # it hides any holes
-            padded = Padded(ends, self.width)
-            return self.pack(padded.attend(*map(self.unpack, operands), mask=mask, **options))
+            if self._padded is None:  # up to each row's last token; the mask hides any holes
+                ends = (self.real.flip(1).cumsum(1) > 0).sum(1).to(mask.device)
+                self._padded = Padded(self.batch, self.width, ends)
+            return self.pack(self._padded.attend(*map(self.unpack, operands), mask=mask, **options))
         query, key, value = operands
         options.update(max_query_length=self.width, max_key_length=self.width)
         return varlen_attention(query, key, value, self.offsets, self.offsets, **options)
@@ -95,9 +107,9 @@ def has_fixed_shapes(x: Tensor) -> bool:
     )
 
 
-def layout_for(owner: str, lengths: Tensor, padded: Tensor) -> Layout:
-    """Packs `padded`, which is (batch, width, ...), wherever the token count may vary."""
-    batch, width = padded.shape[:2]
+def layout_for(owner: str, lengths: Tensor, padded: Tensor, batch_axis: int = 0) -> Layout:
+    """Packs the batch if it has padding, wherever the token count may vary."""
+    batch, width = padded.shape[batch_axis], padded.shape[1 - batch_axis]
     fixed_shapes = has_fixed_shapes(padded)
     device = padded.device if fixed_shapes or not isinstance(lengths, Tensor) else lengths.device
     lengths = on_device(owner, "lengths", lengths, device)
@@ -106,8 +118,14 @@ def layout_for(owner: str, lengths: Tensor, padded: Tensor) -> Layout:
             f"{owner}: lengths must have shape ({batch},), got {tuple(lengths.shape)}"
         )
     if fixed_shapes:
-        return Padded(lengths, width)
-    if not torch.compiler.is_compiling():
+        return Padded(batch, width, lengths)
+    if torch.compiler.is_compiling():
+        check_lengths(owner, "lengths", lengths, width)
+    else:
         lengths = lengths.cpu()  # the one wait for the device
-    check_lengths(owner, "lengths", lengths, width)
+        distinct = set(lengths.tolist())
+        if distinct == {width}:
+            return Padded(batch, width)
+        if not all(0 <= length <= width for length in distinct):
+            check_lengths(owner, "lengths", lengths, width)
     return Packed(real_positions(lengths, width), padded.device)

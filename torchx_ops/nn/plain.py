@@ -1,5 +1,7 @@
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules import module as every_module
+
+from torchx_ops.ops.linear import linear
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _GLOBAL_HOOKS = [getattr(every_module, f"_global{name}") for name in _HOOKS]
@@ -14,3 +16,8 @@ def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
         and not (module._backward_hooks or module._backward_pre_hooks)
         and not any(_GLOBAL_HOOKS)
     )
+
+
+def run_linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    """`layer(x)`, on the faster product where that changes nothing else."""
+    return linear(x, layer.weight, layer.bias) if is_plain(layer, nn.Linear) else layer(x)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
@@ -74,9 +73,10 @@ class _Recurrent(nn.RNNBase):
             return output, [state[:, 0] for state in states]
         axis = 0 if self.batch_first else 1
         if lengths is not None:
-            layout = layout_for(type(self).__name__, lengths, x.movedim(axis, 0))
-            output, states = self.encode_tokens(layout.pack(x, axis), layout, states)
-            return layout.unpack(output, axis), states
+            layout = layout_for(type(self).__name__, lengths, x, axis)
+            if layout.real is not None:
+                output, states = self.encode_tokens(layout.pack(x, axis), layout, states)
+                return layout.unpack(output, axis), states
         sequences = scan.Sequences(x.shape[1 - axis], time_major=not self.batch_first)
         output, states = self._run(
             x.flatten(0, 1), self._states(states, (x.shape[axis],), x), sequences
@@ -89,20 +89,20 @@ class _Recurrent(nn.RNNBase):
         x, sizes, order, inverse_order = packed
         self._check_input(x, (2,))
         batch = int(sizes[0]) if order is None else order.shape[0]
-        layout = Packed(torch.arange(batch, device=sizes.device)[:, None] < sizes, x.device)
-        step_starts = F.pad(sizes.cumsum(0), (1, 0)).to(x.device, non_blocking=True)
-        index = step_starts[layout.columns] + layout.rows
-        states = [_permuted(state, order) for state in self._states(states, (batch,), x)]
-        output, states = self.encode_tokens(x.index_select(0, index), layout, states)
-        output = output.index_select(
-            0,
-            torch.empty_like(index).scatter_(
-                0, index, torch.arange(index.shape[0], device=x.device)
-            ),
-        )
-        return PackedSequence(output, sizes, order, inverse_order), [
-            _permuted(state, inverse_order) for state in states
-        ]
+        given, states = states is not None, self._states(states, (batch,), x)
+        if given:
+            states = [_permuted(state, order) for state in states]
+        if x.shape[0] == batch * sizes.shape[0]:  # all are as long, so it is a time-major batch
+            output, states = self._run(x, states, scan.Sequences(sizes.shape[0], time_major=True))
+        else:
+            layout = Packed(torch.arange(batch, device=sizes.device)[:, None] < sizes, x.device)
+            step_starts = (sizes.cumsum(0) - sizes).to(x.device, non_blocking=True)
+            index = step_starts[layout.columns] + layout.rows
+            output, states = self.encode_tokens(x.index_select(0, index), layout, states)
+            places = torch.arange(index.shape[0], device=x.device)
+            output = output.index_select(0, torch.empty_like(index).scatter_(0, index, places))
+        states = [_permuted(state, inverse_order) for state in states]
+        return PackedSequence(output, sizes, order, inverse_order), states
 
     def _check_input(self, x: Tensor, ranks: tuple[int, ...]) -> None:
         if x.dim() not in ranks or x.shape[-1] != self.input_size:

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchx_ops.nn.attention import MultiheadAttention
+from torchx_ops.nn.attention import MultiheadAttention, check_mask, hidden_keys
 from torchx_ops.nn.dropout import Dropout
 from torchx_ops.nn.layout import Layout, Packed, has_fixed_shapes, layout_for
-from torchx_ops.nn.plain import is_plain
+from torchx_ops.nn.plain import is_plain, run_linear
 from torchx_ops.ops.dropout import dropout
 from torchx_ops.ops.dropout_add_layer_norm import dropout_add_layer_norm
 
@@ -100,7 +100,7 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         attention: Any = self.self_attn
         if is_plain(attention, MultiheadAttention):
             if layout is None:
-                return attention(
+                return attention.forward(
                     x, x, x, masks.padding, False, masks.attention, is_causal=masks.is_causal
                 )[0]
             if attention.bias_k is None and not attention.add_zero_attn:
@@ -113,7 +113,11 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         return _run_padded(attend, self, x, masks, layout)
 
     def _feed_forward(self, x: Tensor) -> Tensor:
-        return self.linear2(_drop(self.dropout, self.activation(self.linear1(x))))
+        first, activation = self.linear1, self.activation
+        hidden = run_linear(first, x)
+        in_place = activation is F.relu and not hidden.requires_grad and is_plain(first, nn.Linear)
+        hidden = hidden.relu_() if in_place else activation(hidden)
+        return run_linear(self.linear2, _drop(self.dropout, hidden))
 
 
 class TransformerEncoder(nn.TransformerEncoder):
@@ -211,12 +215,8 @@ def _on_real_tokens(
     if src.dim() != 3:
         raise RuntimeError(f"{name}: lengths need a batched src of 3 axes, got {tuple(src.shape)}")
     axis = 0 if layer.self_attn.batch_first else 1
-    layout = layout_for(name, lengths, src.movedim(axis, 0))
+    layout = layout_for(name, lengths, src, axis)
     return layout.unpack(run(layout.pack(src, axis), layout), axis)
-
-
-def hidden_keys(padding: Tensor) -> Tensor:
-    return padding if padding.dtype == torch.bool else padding.isneginf()
 
 
 def _only_hides(padding: Tensor) -> bool:
@@ -273,10 +273,7 @@ def _on_visible_tokens(
 ) -> Tensor:
     assert masks.padding is not None
     axis = 0 if layer.self_attn.batch_first else 1
-    if masks.padding.shape != (wanted := (src.shape[axis], src.shape[1 - axis])):
-        raise RuntimeError(
-            f"src_key_padding_mask must have shape {wanted}, got {tuple(masks.padding.shape)}"
-        )
+    check_mask("src_key_padding_mask", masks.padding, (src.shape[axis], src.shape[1 - axis]))
     layout = Packed(~hidden_keys(masks.padding), src.device)
     if masks.attention is None:  # any other mask puts the tokens back among their padding
         masks = masks._replace(padding=None)
@@ -297,8 +294,9 @@ def _run_padded(
     run = partial(run, src_mask=additive(masks.attention), is_causal=masks.is_causal)
     if layout is None:
         return run(x, src_key_padding_mask=padding)
-    real = layout.real.to(x.device)
-    padding = (x.new_zeros(()) if padding is None else padding).where(real, -torch.inf)
+    if layout.real is not None:
+        real = layout.real.to(x.device)
+        padding = (x.new_zeros(()) if padding is None else padding).where(real, -torch.inf)
     axis = 0 if layer.self_attn.batch_first else 1
     return layout.pack(run(layout.unpack(x, axis), src_key_padding_mask=padding), axis)
 

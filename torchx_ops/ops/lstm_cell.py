@@ -30,13 +30,14 @@ def one_step(
 ) -> Sequence[Tensor]:
     """The next states, for input of shape (batch, features) or (features,)."""
     features, hidden = weights.w_ih.shape[-1], weights.w_hh.shape[-1]
-    if input.dim() not in (1, 2) or input.shape[-1] != features:
+    shape = input.shape
+    if len(shape) not in (1, 2) or shape[-1] != features:
         raise RuntimeError(
-            f"{owner}: input must be (batch, {features}) or ({features},), got {tuple(input.shape)}"
+            f"{owner}: input must be (batch, {features}) or ({features},), got {tuple(shape)}"
         )
     count = 1 + (cell == LSTM)
-    states = checked_states(owner, states, [(*input.shape[:-1], hidden)] * count, input)
-    if input.dim() == 1:
+    states = checked_states(owner, states, [(shape[0], hidden)[2 - len(shape) :]] * count, input)
+    if len(shape) == 1:
         return [
             x[0] for x in one_step(owner, cell, input[None], [x[None] for x in states], weights)
         ]
@@ -53,11 +54,9 @@ def checked_states(
         return [like.new_zeros(shape) for shape in shapes]
     if isinstance(states, Tensor):
         got: object = f"one tensor of shape {tuple(states.shape)}"
+    elif [getattr(x, "shape", None) for x in states] == shapes:
+        return states
     else:
         got = [tuple(x.shape) if isinstance(x, Tensor) else type(x).__name__ for x in states]
-    if got != shapes:
-        wanted = (
-            f"(h, c) of shapes {shapes}" if len(shapes) == 2 else f"a tensor of shape {shapes[0]}"
-        )
-        raise RuntimeError(f"{owner}: hx must be {wanted}, got {got}")
-    return states
+    wanted = f"(h, c) of shapes {shapes}" if len(shapes) == 2 else f"a tensor of shape {shapes[0]}"
+    raise RuntimeError(f"{owner}: hx must be {wanted}, got {got}")

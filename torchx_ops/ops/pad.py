@@ -75,7 +75,11 @@ def _composite(x: Tensor, pad: Sequence[int], mode: int, value: Tensor | None) -
         if mode == _CONSTANT:
             x = torch.cat([x, fill.expand(*x.shape[:axis], 1, *x.shape[axis + 1 :])], axis)
         x = x.index_select(axis, sources)
-    return x if memory_format == torch.contiguous_format else x.movedim(1, -1).contiguous().movedim(-1, 1)
+    return (
+        x
+        if memory_format == torch.contiguous_format
+        else x.movedim(1, -1).contiguous().movedim(-1, 1)
+    )
 
 
 def _backward_composite(grad: Tensor, pad: Sequence[int], mode: int) -> Tensor | None:

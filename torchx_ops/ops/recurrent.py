@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchx_ops.ops.dtypes import autocast_down
+from torchx_ops.ops.dtypes import any_autocast, autocast_down
 from torchx_ops.ops.lengths import real_positions
 from torchx_ops.ops.wiring import Gradients, Op, composite_gradients
 
@@ -48,14 +48,14 @@ def recurrent(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output for each token, and the final h and c. That c is empty except for an LSTM."""
     operands: Sequence[Tensor | None] = (x, h, c, *weights)
-    if torch._C._is_any_autocast_enabled():
+    if any_autocast():
         operands = [None if each is None else autocast_down(each) for each in operands]
     # An exported graph may be differentiated later, and torch.func hides what needs a gradient.
     keeps = torch.compiler.is_exporting() or (
         torch.is_grad_enabled()
         and (
             torch._C._are_functorch_transforms_active()
-            or any(each is not None and each.requires_grad for each in operands)
+            or True in [each.requires_grad for each in operands if each is not None]
         )
     )
     width, offsets, lengths, time_major = sequences

@@ -24,7 +24,7 @@ _is_transforming = torch._C._are_functorch_transforms_active
 _is_grad_enabled = torch.is_grad_enabled
 _below_autograd = torch._C._AutoDispatchBelowAutograd
 _unwrap_if_dead = torch._C._functorch.unwrap_if_dead
-any_requires_grad = torch._C._any_requires_grad
+_any_requires_grad = torch._C._any_requires_grad
 
 
 def _as_tuple(outputs: Tensor | Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -107,7 +107,7 @@ class Op:
                 return self.composite(*args)
         if _is_compiling() or _is_transforming():
             return self.overload(*args)
-        if _is_grad_enabled() and any_requires_grad(*args):
+        if _is_grad_enabled() and _any_requires_grad(*args):
             return self._recorded(args)
         with _below_autograd():
             return self._dispatch(*args)
@@ -126,7 +126,7 @@ class Op:
 
     def _differentiable(self, *args: Any) -> Any:
         # In forward mode the Function raises, where the bare kernel would drop the tangents.
-        if (_is_grad_enabled() and any_requires_grad(*args)) or forward_ad._current_level >= 0:
+        if (_is_grad_enabled() and _any_requires_grad(*args)) or forward_ad._current_level >= 0:
             return self._recorded(args)
         return self._kernel(*args)
 
