@@ -4,6 +4,7 @@ import contextlib
 import random
 import warnings
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -93,18 +94,29 @@ def _contender(
         if not upstream:
             values = torch.rand(output.shape, generator=torch.Generator().manual_seed(0))
             upstream.append(torch.empty_like(output).copy_(values))
-        return output, *torch.autograd.grad(output, leaves + weights, upstream)[: len(leaves)]
+        grads = torch.autograd.grad(output, leaves + weights, upstream, allow_unused=True)
+        return output, *grads[: len(leaves)]
 
     return train if training else lambda p: [forward(p)]
 
 
-def time_case(seed: int, number: int, budget: float) -> Timing:
+def _runs(number: int, name: str, peer: Contender) -> bool:
+    try:
+        peer(0.0)
+    except RuntimeError as error:  # as torch's bfloat16 LSTM does with AVX2
+        tqdm.write(f"case {number}: {name} fails: {str(error)[:80]}")
+        return False
+    return True
+
+
+def time_case(seed: int, number: int, budget: float) -> Timing | None:
+    """None if no peer can run it."""
     contenders, dropout, training, draw = draw_case(seed, number)
     description = ", ".join(draw.notes)
     rounding = torch.bfloat16 if "autocast" in draw.notes else draw.dtype
-    calls = {name: (lambda run=run: run(dropout)) for name, run in contenders.items()}
 
     def timed(seconds: float) -> Timing:
+        calls = {name: partial(run, dropout) for name, run in contenders.items()}
         times = measure.interleaved_seconds(calls, seconds)
         ours = times.pop(OURS)
         peer = min(times, key=times.__getitem__)
@@ -112,6 +124,9 @@ def time_case(seed: int, number: int, budget: float) -> Timing:
         return Timing(number, family, description, training, ours, peer, times[peer], problem)
 
     with torch.set_grad_enabled(training):
+        contenders = {k: run for k, run in contenders.items() if k == OURS or _runs(number, k, run)}
+        if len(contenders) == 1:
+            return None
         # This shows that both do the same work. The tests are what hold ours to the accuracy rule.
         problem = disagreement(contenders, max(0.02, 32 * torch.finfo(rounding).eps), floor=1)
         timing = timed(budget)
@@ -121,4 +136,5 @@ def time_case(seed: int, number: int, budget: float) -> Timing:
 
 def time_cases(seed: int, numbers: Sequence[int], budget: float) -> list[Timing]:
     warnings.simplefilter("ignore")  # torch's, about its own slow paths
-    return [time_case(seed, number, budget) for number in tqdm(numbers, disable=None)]
+    timings = (time_case(seed, number, budget) for number in tqdm(numbers, disable=None))
+    return [timing for timing in timings if timing]
