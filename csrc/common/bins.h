@@ -31,15 +31,16 @@ struct Bins {
     return right ? x > edge : x >= edge;
   }
 
-  // numpy.linspace's edge i, to the bit.
-  TX_SHARED double even_edge(double first, double last, int i) const {
+  // numpy.linspace's edge i, to the bit. V is a double or a vector of them.
+  template <class V>
+  TX_SHARED V even_edge(double first, double last, V i) const {
     if (first == last && !right) first -= 0.5, last += 0.5;
-    if (i == 0 || i == count) return i ? last : first;
     const double scale = last - first == HUGE_VAL ? 0.5 : 1;
     // Volatile, so that no device fuses it with the sum.
-    const volatile double distance = i * ((last * scale - first * scale) / count);
-    const double edge = (first * scale + distance) * (1 / scale);
-    return edge < last ? edge : last;
+    const volatile V distance = i * ((last * scale - first * scale) / count);
+    const V edge = (first * scale + distance) * (1 / scale);
+    const V up_to_last = (edge < last) & (i < double(count)) ? edge : last - V{};
+    return i == 0 ? first - V{} : up_to_last;
   }
 
   // A key that every key compares with as it does with edge i itself.

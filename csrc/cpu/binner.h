@@ -39,20 +39,7 @@ template <class K>
 class Binner {
  public:
   Binner(const Bins& bins, const char* op) : bins_(bins), edges_(bins.count + 1) {
-    constexpr int kChunk = 256;
-    ExactEdge<K> buffer[kChunk], previous{};
-    for (int first = 0; first <= bins.count; first += kChunk) {
-      const int size = std::min(kChunk, bins.count + 1 - first);
-      const auto* edges = read_numbers(Row{bins.edges, 1, bins.dtype}.from(first), size, buffer);
-      for (int i = first; i < first + size; previous = *edges++, ++i) {
-        if (i > 0 && !(previous <= *edges)) {
-          throw std::runtime_error(std::string(op) + ": " TX_UNSORTED_EDGES ", got " +
-                                   std::to_string(previous) + " then " + std::to_string(*edges) +
-                                   " at index " + std::to_string(i));
-        }
-        edges_[i] = bins.key_of_edge<K>(*edges, i);
-      }
-    }
+    if (!copy_sorted_edges()) convert_edges(op);
     if constexpr (std::is_floating_point_v<K>) measure_evenness();
   }
 
@@ -69,6 +56,34 @@ class Binner {
  private:
   using Keys = Vec<K>;
   using Slots = Vec<int32_t, kLanes<K>>;
+
+  // The usual case, in which the edges are keys already.
+  bool copy_sorted_edges() {
+    if (!std::is_floating_point_v<K> || bins_.dtype != kDtype<K>) return false;
+    const K* const edges = reinterpret_cast<const K*>(bins_.edges);
+    std::copy_n(edges, bins_.count + 1, +edges_);
+    int unsorted = 0;
+    for (int i = 0; i < bins_.count; ++i) unsorted |= !(edges[i] <= edges[i + 1]);
+    return !unsorted;
+  }
+
+  void convert_edges(const char* op) {
+    const Bins& bins = bins_;
+    constexpr int kChunk = 256;
+    ExactEdge<K> buffer[kChunk], previous{};
+    for (int first = 0; first <= bins.count; first += kChunk) {
+      const int size = std::min(kChunk, bins.count + 1 - first);
+      const auto* edges = read_numbers(Row{bins.edges, 1, bins.dtype}.from(first), size, buffer);
+      for (int i = first; i < first + size; previous = *edges++, ++i) {
+        if (i > 0 && !(previous <= *edges)) {
+          throw std::runtime_error(std::string(op) + ": " TX_UNSORTED_EDGES ", got " +
+                                   std::to_string(previous) + " then " + std::to_string(*edges) +
+                                   " at index " + std::to_string(i));
+        }
+        edges_[i] = bins.key_of_edge<K>(*edges, i);
+      }
+    }
+  }
 
   // The outermost edges are tested directly, so keys beside them are kept well inside.
   struct Scale {

@@ -172,34 +172,32 @@ template <class T>
 class Sums {
  public:
   static int64_t width(const CmulParams& p) {
-    return round_up(std::min(p.walk.inner.size, kChunk), kLanes<T>);
+    return round_up(p.walk.inner.summed() ? 1 : std::min(p.walk.inner.size, kChunk), kLanes<T>);
   }
 
   Sums(const CmulParams& p, double* memory)
       : p_(p), formats_(formats_of(p)), width_(width(p)), real_(memory), imag_(memory + width_) {}
 
   void compute(Offsets at, int64_t size, const Chunks& terms, int64_t begin, int64_t end) {
+    if (p_.walk.inner.summed()) return compute_number(at, terms, begin, end);
     std::fill_n(real_, 2 * width_, 0.0);
-    const bool across = p_.walk.inner.summed();
     const auto add = [&](int64_t i, Complex<T> z, auto extent) TX_INLINE_LAMBDA {
       store(real_ + i, wide(real_ + i) + widened(fill_missing(z.real, extent, 0)));
       store(imag_ + i, wide(imag_ + i) + widened(fill_missing(z.imag, extent, 0)));
     };
-    terms.for_each(begin, end, [&](Offsets term, int64_t term_size, bool) TX_INLINE_LAMBDA {
-      for_each_product<T>(p_, formats_, at.plus(term), across ? term_size : size, add);
+    terms.for_each(begin, end, [&](Offsets term, int64_t, bool) TX_INLINE_LAMBDA {
+      for_each_product<T>(p_, formats_, at.plus(term), size, add);
     });
   }
 
-  void add(const double* others) { add_row(others, 2 * width_, real_); }
+  void add(const double* others, int64_t size) {
+    add_row(others, size, real_);
+    add_row(others + width_, size, imag_);
+  }
 
   void write(int64_t offset, int64_t size) {
-    if (p_.walk.inner.summed()) {
-      for (double* sums : {real_, imag_}) {
-        *sums =
-            sum_over<double>(width_, [&](int64_t i, auto part) { return load(sums + i, part); });
-      }
-    }
     const PairRow<T> result(p_.result, offset, formats_.result);
+    if (size == 1) return result.store(0, {splat(T(*real_)), splat(T(*imag_))}, Part{1});
     for_each_vector<T>(size, [&](int64_t i, auto extent) {
       const Complex<T> z{__builtin_convertvector(wide(real_ + i), Vec<T>),
                          __builtin_convertvector(wide(imag_ + i), Vec<T>)};
@@ -208,6 +206,28 @@ class Sums {
   }
 
  private:
+  void compute_number(Offsets at, const Chunks& terms, int64_t begin, int64_t end) {
+    Vec<double> real{}, imag{};
+    terms.for_each(begin, end, [&](Offsets term, int64_t size, bool) TX_INLINE_LAMBDA {
+      for_each_product<T>(p_, formats_, at.plus(term), size,
+                          [&](int64_t, Complex<T> z, auto extent) TX_INLINE_LAMBDA {
+                            real += folded(fill_missing(z.real, extent, 0));
+                            imag += folded(fill_missing(z.imag, extent, 0));
+                          });
+    });
+    *real_ = sum_lanes(real), *imag_ = sum_lanes(imag);
+  }
+
+  // One vector of float64 with the same sum.
+  static TX_INLINE Vec<double> folded(Vec<T> x) {
+    if constexpr (std::is_same_v<T, double>) {
+      return x;
+    } else {
+      const auto wide = widened(x);
+      return half<0>(wide) + half<1>(wide);
+    }
+  }
+
   using Wide = Vec<double, kLanes<T>>;
   static TX_INLINE Wide wide(const double* from) { return load<double, kLanes<T>>(from); }
   static TX_INLINE Wide widened(Vec<T> x) { return __builtin_convertvector(x, Wide); }
@@ -248,7 +268,7 @@ void sum_products(const CmulParams& p, int64_t workers) {
   double* partial = partials;
   results.for_each(0, results.count(), [&](Offsets at, int64_t size, bool) {
     Sums<T> sums(p, partial);
-    for (int64_t split = 1; split < splits; ++split) sums.add(partial + split * stride);
+    for (int64_t split = 1; split < splits; ++split) sums.add(partial + split * stride, size);
     sums.write(at.result, size);
     partial += splits * stride;
   });

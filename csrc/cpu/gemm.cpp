@@ -6,7 +6,19 @@
 namespace tx::cpu {
 namespace {
 
-template <int Rows, int Vectors, class T>
+template <bool Pairs, class V>
+TX_INLINE V add_product(V sums, V a, V b) {
+#ifdef __AVX512F__
+  if constexpr (Pairs) {
+    // As an intrinsic it would need a build of its own.
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    return sums;
+  }
+#endif
+  return sums + a * b;
+}
+
+template <int Rows, int Vectors, bool Pairs, class T>
 TX_INLINE void register_tile(int64_t depth, LeftMatrix<T> a, RightMatrix<T> b, ResultMatrix<T> c) {
   Vec<T> sums[Rows][Vectors] = {};
   const T *left = a.data, *right = b.data;
@@ -19,7 +31,8 @@ TX_INLINE void register_tile(int64_t depth, LeftMatrix<T> a, RightMatrix<T> b, R
     for (int r = 0; r < Rows; ++r) {
       const Vec<T> element = splat(left[r * a.row_stride]);
 #pragma GCC unroll 4
-      for (int v = 0; v < Vectors; ++v) sums[r][v] += element * columns[v];
+      for (int v = 0; v < Vectors; ++v)
+        sums[r][v] = add_product<Pairs>(sums[r][v], element, columns[v]);
     }
   }
 #pragma GCC unroll 6
@@ -33,17 +46,25 @@ TX_INLINE void register_tile(int64_t depth, LeftMatrix<T> a, RightMatrix<T> b, R
 }
 
 // Runs tiles of Rows x Vectors while they fit, and hands what is left to smaller ones.
-template <int Rows, int Vectors, class T>
+template <int Rows, int Vectors, bool Pairs, class T>
 __attribute__((noinline)) void panel(int64_t rows, int64_t vectors, int64_t depth, LeftMatrix<T> a,
                                      RightMatrix<T> b, ResultMatrix<T> c) {
   if constexpr (Vectors > 1) {
-    if (vectors < Vectors) return panel<Rows, Vectors - 1>(rows, vectors, depth, a, b, c);
+    if (vectors < Vectors) return panel<Rows, Vectors - 1, Pairs>(rows, vectors, depth, a, b, c);
   }
   for (; rows >= Rows; rows -= Rows, a.data += Rows * a.row_stride, c.data += Rows * c.row_stride) {
-    register_tile<Rows, Vectors>(depth, a, b, c);
+    register_tile<Rows, Vectors, Pairs>(depth, a, b, c);
   }
   if constexpr (Rows > 1) {
-    if (rows > 0) panel<Rows - 1, Vectors>(rows, vectors, depth, a, b, c);
+    if (rows > 0) panel<Rows - 1, Vectors, Pairs>(rows, vectors, depth, a, b, c);
+  }
+}
+
+template <bool Pairs, class T>
+void all_panels(int64_t rows, int64_t columns, int64_t depth, LeftMatrix<T> a, RightMatrix<T> b,
+                ResultMatrix<T> c) {
+  for (; columns > 0; columns -= kPanel<T>, b.data += b.panel_stride, c.data += kPanel<T>) {
+    panel<kTileRows, kTileVectors, Pairs>(rows, ceil_div(columns, kLanes<T>), depth, a, b, c);
   }
 }
 
@@ -52,9 +73,21 @@ __attribute__((noinline)) void panel(int64_t rows, int64_t vectors, int64_t dept
 template <class T>
 void gemm(int64_t rows, int64_t columns, int64_t depth, LeftMatrix<T> a, RightMatrix<T> b,
           ResultMatrix<T> c) {
-  for (; columns > 0; columns -= kPanel<T>, b.data += b.panel_stride, c.data += kPanel<T>) {
-    panel<kTileRows, kTileVectors>(rows, ceil_div(columns, kLanes<T>), depth, a, b, c);
-  }
+  all_panels<false>(rows, columns, depth, a, b, c);
+}
+
+bool multiplies_pairs([[maybe_unused]] Dtype dtype) {
+#ifdef __AVX512F__  // only on AMD's processors has the instruction been seen to pay
+  return dtype == Dtype::BFloat16 && __builtin_cpu_is("amd") &&
+         __builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
+void gemm_of_pairs(int64_t rows, int64_t columns, int64_t depth, LeftMatrix<float> a,
+                   RightMatrix<float> b, ResultMatrix<float> c) {
+  all_panels<kVectorBytes == 64>(rows, columns, depth, a, b, c);
 }
 
 template void gemm(int64_t, int64_t, int64_t, LeftMatrix<float>, RightMatrix<float>,

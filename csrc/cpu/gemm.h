@@ -61,4 +61,11 @@ template <class T>
 void gemm(int64_t rows, int64_t columns, int64_t depth, LeftMatrix<T> a, RightMatrix<T> b,
           ResultMatrix<T> c);
 
+// Whether products of this type should use gemm_of_pairs, which then runs at twice gemm's rate.
+bool multiplies_pairs(Dtype dtype);
+
+// The same on bfloat16_pairs.h's operands, whose depth counts pairs.
+void gemm_of_pairs(int64_t rows, int64_t columns, int64_t depth, LeftMatrix<float> a,
+                   RightMatrix<float> b, ResultMatrix<float> c);
+
 }  // namespace tx::cpu

@@ -61,8 +61,11 @@ std::pair<double, double> range_of(const HistogramParams& p, const char* op) {
 // By value, so that what the edges have in common is worked out once.
 void write_even_edges(const Bins bins, double low, double high) {
   with_compute_type(bins.dtype, [&]<class T>(T) {
-    for (int i = 0; i <= bins.count; ++i)
-      reinterpret_cast<T*>(bins.edges)[i] = bins.even_edge(low, high, i);
+    for_each_vector<double>(bins.count + 1, [&](int64_t i, auto extent) TX_INLINE_LAMBDA {
+      const Vec<double> edges = bins.even_edge(low, high, lane_indices<double>() + double(i));
+      store(reinterpret_cast<T*>(bins.edges) + i,
+            __builtin_convertvector(edges, Vec<T, kLanes<double>>), extent);
+    });
   });
 }
 

@@ -17,7 +17,8 @@ template <class T>
 class LeftBlock {
  public:
   LeftBlock(const Strided& a)
-      : transposed_(a.row_stride == 1 && a.column_stride != 1 && a.rows > 4),
+      : pairs_(multiplies_pairs(a.dtype)),
+        transposed_(a.column_stride != 1 && (pairs_ || (a.row_stride == 1 && a.rows > 4))),
         copy_(transposed_         ? std::min(a.columns, kBlockDepth)
               : is_dense<T>(a[0]) ? 0
                                   : kBlockRows,
@@ -27,6 +28,16 @@ class LeftBlock {
     if (is_dense<T>(block[0]))
       return LeftMatrix<T>::of(reinterpret_cast<const T*>(block.data), block.row_stride);
     const Strided source = transposed_ ? block.transposed() : block;
+    if constexpr (std::is_same_v<T, float>) {
+      pairs_ ? copy_pairs(source) : copy(source);
+    } else {
+      copy(source);
+    }
+    return transposed_ ? copy_.transposed(0, 0) : copy_.left(0);
+  }
+
+ private:
+  void copy(const Strided& source) const {
     for (int64_t row = 0; row < source.rows; ++row) {
       const Row from = source[row];
       const char* const ahead = source[row + 16].data;
@@ -36,11 +47,18 @@ class LeftBlock {
         store(to + i, load_as<T>(from, i, extent));
       });
     }
-    return transposed_ ? copy_.transposed(0, 0) : copy_.left(0);
   }
 
- private:
-  const bool transposed_;
+  void copy_pairs(const Strided& source) const {
+    if (transposed_) return pair_rows(source, copy_[0], copy_[1] - copy_[0]);
+    for (int64_t row = 0; row < source.rows; ++row) {
+      for_each_pair_vector(source.columns, [&](int64_t i, auto load_pairs) TX_INLINE_LAMBDA {
+        store(copy_[row] + i, load_pairs(source[row]));
+      });
+    }
+  }
+
+  const bool pairs_, transposed_;
   const Matrix<T> copy_;
 };
 
@@ -49,8 +67,9 @@ template <class T>
 void multiply_box(const Strided& a, const Strided& b, ResultMatrix<T> c, const T* bias) {
   const FlushDenormals flush;
   // Every use of a transposed a copies it, so it gets shallow blocks and all the columns it can.
-  const int64_t depth = std::min(a.columns, a.column_stride == 1 ? kBlockDepth : kBlockDepth / 4);
-  const int64_t room = Panel<T>::room_for(depth);
+  const int64_t deepest = kBlockDepth * (1 + multiplies_pairs(a.dtype));
+  const int64_t depth = std::min(a.columns, a.column_stride == 1 ? deepest : deepest / 4);
+  const int64_t room = Panel<T>::room_for(depth, b.dtype);
   std::vector<Panel<T>> panels(
       std::min(ceil_div(b.columns, kPanel<T>), ceil_div(kBlockBytes / sizeof(T), room)));
   const Buffer<T> packed(panels.size() * room);

@@ -17,11 +17,14 @@ class Moves {
     int64_t count, plain_stride, padded_stride;
   };
 
-  Moves(const PadTile& tile, Word value) : tile_(tile), value_(value) {}
+  // Tiles of a few vectors are filled whole, in fewer stores than their edges would take.
+  Moves(const PadTile& tile, Word value)
+      : tile_(tile), value_(value), tiny_(tile.elements(kPadded) * sizeof(Word) <= 256) {}
 
   void plan(Range piece) {
     for (Group& group : groups_) group.runs.clear();
     tile_.for_each_run(tile_.all(kPlain), piece, [&](TileRun run) {
+      if (tiny_ && run.plain == kFill) return void(fills_whole_ = true);
       const Group kind{mover(run), run.plain == kFill, run.length};
       auto group = std::ranges::find_if(groups_, [&](const Group& other) {
         return other.move == kind.move && other.fills == kind.fills;
@@ -34,6 +37,7 @@ class Moves {
   }
 
   void replay(Tiles tiles) const {
+    if (fills_whole_) std::fill_n(tiles.padded, tiles.count * tiles.padded_stride, value_);
     const Tiles constants{&value_ - kFill, tiles.padded, tiles.count, 0, tiles.padded_stride};
     for (const Group& group : groups_) group.move(group.runs, group.fills ? constants : tiles);
   }
@@ -50,10 +54,10 @@ class Moves {
 
   template <int Step, int Count>
   static TX_INLINE void move(const Word* from, Word* to) {
-    if constexpr (Step == 1 || Count == 1) {
-      std::memcpy(to, from, Count * sizeof(Word));
-    } else if constexpr (!std::is_integral_v<Word>) {
+    if constexpr (Count == 1 || !std::is_integral_v<Word>) {
       for (int i = 0; i < Count; ++i) to[i] = from[i * Step];
+    } else if constexpr (Step == 1) {
+      store(to, load<Word, Count>(from));
     } else if constexpr (Step == 0) {
       store(to, Vec<Word, Count>{} + *from);
     } else {
@@ -75,13 +79,13 @@ class Moves {
     }
   }
 
-  // Each run has at least Count elements, and fewer than twice that unless Count is the widest.
-  template <int Step, int Count>
+  // Each run has at least Count elements, and at most twice that unless it is Long.
+  template <int Step, int Count, bool Long>
   static void move_runs(std::span<const TileRun> runs, const Tiles& tiles) {
     for_each_run(
         runs, tiles, [](const Word* from, Word* to, int64_t length, int64_t) TX_INLINE_LAMBDA {
           const auto move_at = [&](int64_t i) TX_INLINE_LAMBDA {
-            if constexpr (Count == kWidest) {
+            if constexpr (Long) {
               constexpr int64_t kAhead =
                   4096 / sizeof(Word);  // or memory would idle during the edges
               if (Step == 1) __builtin_prefetch(from + i + kAhead);
@@ -91,12 +95,12 @@ class Moves {
           };
           const int64_t last = length - Count;
           move_at(0);
-          if constexpr (Count == kWidest) {
+          if constexpr (Long) {
             // Aligned stores are the faster, and the first and last moves cover the ends.
             for (int64_t i = Count - uintptr_t(to) / sizeof(Word) % Count; i < last; i += Count)
               move_at(i);
           }
-          if (Count > 1 || kWidest == 1) move_at(last);
+          if (last > 0) move_at(last);
         });
   }
 
@@ -113,25 +117,29 @@ class Moves {
     });
   }
 
-  template <int Count = kWidest>
+  template <int Count = kWidest, bool Long = true>
   static Mover mover(const TileRun& run) {
-    if constexpr (Count > 1) {
-      if (run.length < Count) return mover<Count / 2>(run);
+    if constexpr (Long) {
+      if (run.length <= 2 * Count) return mover<Count, false>(run);
+    } else if constexpr (Count > 1) {
+      if (run.length < Count) return mover<Count / 2, false>(run);
     }
     if (run.plain_step == 1)
-      return run.length * sizeof(Word) > 2048 ? copy_runs : move_runs<1, Count>;
-    if (run.plain_step == 0) return move_runs<0, Count>;
-    return run.plain_step == -1 ? move_runs<-1, Count> : gather_runs;
+      return run.length * sizeof(Word) > 2048 ? copy_runs : move_runs<1, Count, Long>;
+    if (run.plain_step == 0) return move_runs<0, Count, Long>;
+    return run.plain_step == -1 ? move_runs<-1, Count, Long> : gather_runs;
   }
 
   const PadTile& tile_;
   const Word value_;
+  const bool tiny_;
+  bool fills_whole_ = false;
   std::vector<Group> groups_;
 };
 
 template <class Word>
 void pad_words(const PadParams& p) {
-  const PadTile tile(p, 64);
+  const PadTile tile(p, 64, 48);
   const int64_t pieces = tile.pieces(kPadded), size = tile.elements(kPadded);
   const int64_t tasks = p.rows(tile.axes(), kPadded) * pieces;
   const PadAxis next =

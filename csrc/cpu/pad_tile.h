@@ -22,8 +22,9 @@ class PadTile {
  public:
   static constexpr int64_t kMaxElements = 8192;
 
-  // The tile takes in outer axes until it has more than `enough_bytes`.
-  PadTile(const PadParams& p, int64_t enough_bytes) : p_(p) {
+  // The tile takes in outer axes until it has more than `enough_bytes`, or the next one is longer
+  // than `enough_rows`, and so repays the cost of starting on it.
+  PadTile(const PadParams& p, int64_t enough_bytes, int64_t enough_rows = kMaxElements) : p_(p) {
     // Runs pass through a few unpadded channels, as in a channels-last image.
     const PadAxis &inner = p.axes[0], &next = p.axes[1];
     if (p.count > 1 && inner.unpadded() && inner.size <= 256 && inner.stride == 1 &&
@@ -34,7 +35,7 @@ class PadTile {
     int64_t elements = block_ * extent(first_);
     for (axes_ = first_ + 1; axes_ < p.count; elements *= extent(axes_++)) {
       const bool reused = p.rows(axes_ + 1, kPadded) >= 4;
-      if (!reused || elements * p.element_bytes > enough_bytes ||
+      if (!reused || elements * p.element_bytes > enough_bytes || extent(axes_) > enough_rows ||
           elements * extent(axes_) > kMaxElements)
         break;
     }

@@ -59,10 +59,12 @@ struct Tile {
 
 template <class T>
 struct Scratch {
-  Matrix<T> products, totals;
+  Matrix<T> products, totals, pairs;
 
   Scratch(const ScanParams& p, int64_t rows)
-      : products(rows, 4 * kPanel<T>), totals(p.totals, p.hidden) {
+      : products(rows, 4 * kPanel<T>),
+        totals(p.totals, p.hidden),
+        pairs(multiplies_pairs(p.dtype) ? rows : 0, p.depth()) {
     totals.clear(0, p.totals);
   }
 };
@@ -124,7 +126,8 @@ class Scan {
   void run() {
     const int64_t batch = order_.size(), threads = threads_for((tokens_ + 4.0) * weights_, 1 << 19);
     const Buffer<T> packed = pack(threads);
-    const bool by_units = weights_ * int64_t(sizeof(T)) > kCacheBytes;
+    const bool by_units =
+        weights_ * (multiplies_pairs(p_.dtype) ? 2 : int64_t(sizeof(T))) > kCacheBytes;
     const int64_t leaders = by_units ? 1 : std::min(threads, batch);
     const int64_t groups = round_up(ceil_div(batch, kGroupRows), leaders),
                   size = ceil_div(batch, groups);
@@ -157,7 +160,7 @@ class Scan {
     int64_t rooms[2] = {};
     for (int s = 0; s < p_.stages; ++s) {
       panels_[s].resize(panels_of(s) * gates_[s]);
-      rooms[s] = Panel<T>::room_for(p_.stage[s].weights.columns);
+      rooms[s] = Panel<T>::room_for(p_.stage[s].weights.columns, p_.dtype);
     }
     const int64_t firsts = panels_[0].size(), count = firsts + panels_[1].size();
     Buffer<T> packed(firsts * rooms[0] + (count - firsts) * rooms[1]);
@@ -188,12 +191,14 @@ class Scan {
                       tiles = panels * bands;
         const auto run_tiles = [&](int64_t worker, int64_t begin, int64_t end) {
           const FlushDenormals flush;
+          const Scratch<T>& scratch = scratch_[leader + worker];
+          const Matrix<T>& left = left_side(group, step, stage, rows, scratch);
           for (int64_t i = begin; i < end; ++i) {
             // Turning back at each step, it starts with the weights that are still in cache.
             const int64_t tile = step % 2 ? begin + end - 1 - i : i, band = tile % bands;
             run_tile(group,
                      {stage, step, rows * band / bands, rows * (band + 1) / bands, tile / bands},
-                     scratch_[leader + worker]);
+                     left, scratch);
           }
         };
         threads == 1 ? run_tiles(0, 0, tiles)
@@ -203,12 +208,27 @@ class Scan {
     group.finish(p_);
   }
 
-  void run_tile(const Group<T>& group, const Tile& tile, const Scratch<T>& scratch) const {
+  // What the stage before passed on, in the form that the product takes.
+  const Matrix<T>& left_side(const Group<T>& group, int64_t step, int stage, int64_t rows,
+                             const Scratch<T>& scratch) const {
+    const Matrix<T>& passed = group.passed[(step * p_.stages + stage) % 2];
+    if constexpr (std::is_same_v<T, float>) {
+      if (multiplies_pairs(p_.dtype)) {
+        for (int64_t row = 0; row < rows; ++row)
+          round_to_pairs(passed[row], p_.stage[stage].weights.columns, scratch.pairs[row]);
+        return scratch.pairs;
+      }
+    }
+    return passed;
+  }
+
+  void run_tile(const Group<T>& group, const Tile& tile, const Matrix<T>& left,
+                const Scratch<T>& scratch) const {
     const int64_t phase = tile.step * p_.stages + tile.stage;
     const int gates = gates_[tile.stage];
     for (int gate = 0; gate < gates && (phase > 0 || !p_.backward); ++gate) {
       panels_[tile.stage][tile.panel * gates + gate].multiply(
-          tile.end - tile.begin, group.passed[phase % 2].left(tile.begin),
+          tile.end - tile.begin, left.left(tile.begin),
           scratch.products.assigned(tile.begin, gate * kPanel<T>));
     }
     cells_[tile.stage](p_, group, tile, scratch);

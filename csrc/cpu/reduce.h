@@ -8,16 +8,21 @@ namespace tx::cpu {
 constexpr auto kAdd = [](auto a, auto b) TX_INLINE_LAMBDA { return a + b; };
 constexpr auto kMax = [](auto a, auto b) TX_INLINE_LAMBDA { return max(a, b); };
 
+// The low half of the lanes, or the high one.
+template <int Which, class V>
+TX_INLINE auto half(V vector) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) TX_INLINE_LAMBDA {
+    return __builtin_shufflevector(vector, vector, (I + Which * kLanesOf<V> / 2)...);
+  }(std::make_integer_sequence<int, kLanesOf<V> / 2>{});
+}
+
 template <class V, class Combine>
 TX_INLINE Scalar<V> reduce(V vector, Combine combine) {
   if constexpr (kLanesOf<V> == 2) {
     return combine(vector[0], vector[1]);
   } else {
-    struct Halves {
-      Vec<Scalar<V>, kLanesOf<V> / 2> low, high;
-    };
-    const auto [low, high] = std::bit_cast<Halves>(vector);
-    return reduce(combine(low, high), combine);
+    using Half = Vec<Scalar<V>, kLanesOf<V> / 2>;
+    return reduce(combine(Half(half<0>(vector)), Half(half<1>(vector))), combine);
   }
 }
 

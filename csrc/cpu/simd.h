@@ -86,9 +86,9 @@ TX_INLINE void for_each_vector(int64_t size, Body body) {
 
 template <class T, int Lanes = kLanes<T>>
 TX_INLINE Vec<T, Lanes> load(const T* from, Whole = {}) {
-  Vec<T, Lanes> vector;
-  std::memcpy(&vector, from, sizeof vector);
-  return vector;
+  typedef Vec<T, Lanes> Unaligned
+      __attribute__((aligned(1), may_alias));  // memcpy may go by halves
+  return *reinterpret_cast<const Unaligned*>(from);
 }
 
 // Missing lanes are 0.

@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kHistogramThreads)
   const int64_t first = blockIdx.x * kHistogramThreads + threadIdx.x,
                 threads = gridDim.x * kHistogramThreads;
   for (int64_t i = first; i <= bins.count; i += threads) {
-    if (bins.source != EdgeSource::Given) write(edges, i, bins.even_edge(low, high, i));
+    if (bins.source != EdgeSource::Given) write(edges, i, bins.even_edge(low, high, double(i)));
     const auto edge = read_number<ExactEdge<K>>(edges, i);
     if (bins.source == EdgeSource::Given && i > 0) {
       TX_DEVICE_ASSERT(read_number<ExactEdge<K>>(edges, i - 1) <= edge,
