@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -10,7 +11,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torchx_ops as tx
-from benchmarks import attention, histogram, models, pad, pairs, recurrent, row_ops
+from benchmarks import (
+    attention,
+    crf,
+    histogram,
+    models,
+    pad,
+    pairs,
+    recurrent,
+    row_ops,
+    sequence_pool,
+)
 from benchmarks.workload import OURS, TOKENS, Workload, forward_backward, imdb_lengths, in_bfloat16
 
 REFERENCE_SHAPE = (64, 8, 512, 128)
@@ -91,5 +102,8 @@ WORKLOADS = {
     "LSTM 64x512x128, bfloat16": partial(in_bfloat16, recurrent.dense, "LSTM", 64, 512, 128),
     "LSTM 16x1024x768, bfloat16": partial(in_bfloat16, recurrent.dense, "LSTM", 16, 1024, 768),
     "LSTMCell 64x128": partial(recurrent.cell, "LSTMCell", 64, 128),
+    "sequence_pool mean 64x512x768, IMDB lengths": partial(sequence_pool.pool, "mean", 768, True),
+    "sequence_pool max 64x512x768, IMDB lengths": partial(sequence_pool.pool, "max", 768, True),
+    **(crf.WORKLOADS if find_spec("torchcrf") else {}),  # `make gpu-check` installs nothing
     "reference training step": reference_step,
 }

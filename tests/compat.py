@@ -49,6 +49,7 @@ def passes(name, wheel, outside):
         "pytest",
         "pytest-xdist",
         "hypothesis",
+        "pytorch-crf",
         "ninja",
     )
     run(*install, "--force-reinstall", "--no-deps", wheel)

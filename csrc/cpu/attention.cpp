@@ -18,13 +18,15 @@ class Forward {
         packs_(!plan.scores_in_place()),
         block_(params, plan),
         queries_(plan.max_rows, p_.head_dim),
-        staged_keys_(kLanes<T>, std::max(p_.head_dim, p_.value_dim)),
+        staged_keys_(kLanes<T> + 1, std::max(p_.head_dim, p_.value_dim)),
         keys_(packs_ ? plan.max_keys : 0, p_.head_dim),
         key_rows_(kPanel<T>, p_.head_dim),
         values_(packs_ ? round_up(plan.max_keys, kPanel<T>) : 0, p_.value_dim),
         scores_(plan.max_rows, std::min(plan.max_keys, kTileKeys)),
         outputs_(plan.max_rows, p_.value_dim),
-        dropout_(p_.dropout, kTileKeys) {}
+        dropout_(p_.dropout, kTileKeys) {
+    staged_keys_.clear(kLanes<T>, 1);  // stands in for unseen keys
+  }
 
   void run(const AttentionTask& task) {
     block_.for_each(task, [&] { run_block(); });
@@ -101,15 +103,12 @@ class Forward {
     const int64_t stride = tensor.position_stride * size_of(tensor.dtype);
     return [this, first, stride, dim, begin = tile.begin](int64_t key)
                TX_INLINE_LAMBDA -> const T* {
+                 if (!block_.seen(begin + key)) return staged_keys_[kLanes<T>];
                  const Row row{first.data + key * stride, first.step, first.dtype};
                  // Rows are read too far out of order for the processor to foresee the next.
                  for (int64_t byte = 0; byte < dim * size_of(first.dtype); byte += 64)
                    __builtin_prefetch(row.data + kLanes<T> * stride + byte);
-                 const int64_t slot = key & (kLanes<T> - 1);
-                 if (block_.seen(begin + key)) [[likely]]
-                   return read(row, dim, staged_keys_[slot]);
-                 staged_keys_.clear(slot, 1);
-                 return staged_keys_[slot];
+                 return read(row, dim, staged_keys_[key & (kLanes<T> - 1)]);
                };
   }
 

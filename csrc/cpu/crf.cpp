@@ -18,7 +18,8 @@ constexpr int64_t kPendingRows = 96;  // of outer products, between two sums int
 template <class T>
 struct Chain : Scores<T> {
   explicit Chain(const CrfParams& p)
-      : Scores<T>(p), weights(p.tags, p.tags), shifts(this->padded), p(p), real(p) {
+      : Scores<T>(p), weights(this->padded, p.tags), shifts(this->padded), p(p), real(p) {
+    weights.clear(p.tags, this->padded - p.tags);
     this->for_each_tag_vector([&](int64_t j) {
       Vec<T> shift = splat(-kInfinity<T>);
       for (int64_t i = 0; i < p.tags; ++i) shift = max(load(this->from[i] + j), shift);
@@ -294,8 +295,7 @@ class BackwardShare {
 template <class T>
 void backward(const CrfParams& p, const CrfGradients& grads) {
   const Chain<T> chain(p);
-  const Matrix<T> weights_into(p.tags, p.tags);
-  weights_into.clear(0, p.tags);
+  const Matrix<T> weights_into(chain.padded, p.tags);
   chain.transpose_into(chain.weights, weights_into);
   std::vector<std::unique_ptr<BackwardShare<T>>> shares(chain.real.workers);
   run_workers(shares.size(), [&](int64_t worker) {

@@ -18,14 +18,14 @@ struct Scores {
   explicit Scores(const CrfParams& p)
       : tags(p.tags),
         padded(round_up(tags, kLanes<T>)),
-        from(tags, tags),
-        into(tags, tags),
+        from(padded, tags),
+        into(padded, tags),
         start(padded),
         end(padded) {
     const T* const transitions = static_cast<const T*>(p.transitions);
-    for (int64_t i = 0; i < tags; ++i) {
-      std::fill(std::copy_n(transitions + i * tags, tags, from[i]), from[i] + padded, kHidden);
-      std::fill(into[i] + tags, into[i] + padded, kHidden);
+    for (int64_t i = 0; i < padded; ++i) {
+      T* const rest = i < tags ? std::copy_n(transitions + i * tags, tags, from[i]) : from[i];
+      std::fill(rest, from[i] + padded, kHidden);
     }
     transpose_into(from, into);
     for (int64_t i = 0; i < padded; ++i) {
@@ -35,12 +35,12 @@ struct Scores {
   }
 
   void transpose_into(const Matrix<T>& source, const Matrix<T>& target) const {
-    constexpr int64_t kBand = 16;
-    for (int64_t first = 0; first < tags; first += kBand) {
-      for (int64_t j = 0; j < tags; ++j) {
-        for (int64_t i = first; i < std::min(first + kBand, tags); ++i) target[j][i] = source[i][j];
-      }
-    }
+    for_each_tag_vector([&](int64_t row) {
+      for_each_tag_vector([&](int64_t column) {
+        store_transposed(target[column] + row, target[1] - target[0],
+                         [&](int i) { return load(source[row + i] + column); });
+      });
+    });
   }
 
   template <class Body>

@@ -23,15 +23,19 @@ Buffer<T> parameter_row(const Rows& parameter, int64_t size, T neutral) {
 }
 
 // Writes each row less its mean, and returns 1 / their standard deviations. Two passes, since the
-// mean of squares loses the variance of a row that lies far from 0.
+// mean of squares loses the variance of a row that lies far from 0. Meanwhile it prefetches the
+// `upcoming` rows, which pays in backward alone.
 template <class T>
-TX_INLINE Vec<T> center(const T* const* from, Vec<T> totals, int rows, T eps, const Matrix<T>& to) {
+TX_INLINE Vec<T> center(const T* const* from, Vec<T> totals, int rows, T eps, const Matrix<T>& to,
+                        const auto&... upcoming) {
   const int64_t size = to.columns();
   const Vec<T> means = totals / T(size);
   const Vec<T> squares = sum_of_each<T>(rows, [&](int row) TX_INLINE_LAMBDA {
     const T *const values = from[row], mean = means[row];
     T* const centered = to[row];
-    return partial_sums<T>(size, [&](int64_t i, auto extent) TX_INLINE_LAMBDA {
+    return partial_sums<T>(size, [&, ... prefetch = upcoming.prefetcher(row)](
+                                     int64_t i, auto extent) TX_INLINE_LAMBDA {
+      (prefetch(i), ...);
       const Vec<T> deviation = load(values + i, extent) - mean;
       store(centered + i, deviation);
       return deviation * deviation;
@@ -93,8 +97,9 @@ void backward_rows(const NormBackwardParams& p, int64_t begin, int64_t end, T* t
   RowReader<T> grad_outputs(p.grad_output, begin, end, size, 1);
   RowReader<T> grad_sums(p.grad_sum, begin, end, size, 1);
   RowCursor grad_residuals(p.grad_residual, begin), grad_xs(p.grad_x, begin);
-  const Matrix<T> all_normals(group, size), all_weighted(group, size);
+  const Matrix<T> all_centered(group, size), all_weighted(group, size);
   const DropoutRow<T> dropout(p.dropout, size);
+  const bool drops = bool(p.grad_x);
   for_each_group(begin, end, group, [&](int64_t first, int rows) {
     if ((first - begin) % kRowsPerSubtotal == 0) std::fill_n(grad_weight, 2 * stride, T{0});
     const T* sums[kLanes<T>];
@@ -102,21 +107,21 @@ void backward_rows(const NormBackwardParams& p, int64_t begin, int64_t end, T* t
       const T* const sum = sums[row] = all_sums.next(size);
       return partial_sums<T>(size, [&](int64_t i, auto extent) { return load(sum + i, extent); });
     });
-    const Vec<T> inverse_deviations = center<T>(sums, row_totals, rows, p.eps, all_normals);
+    const Vec<T> inverse_deviations = center<T>(sums, row_totals, rows, p.eps, all_centered,
+                                                all_sums, grad_outputs, grad_residuals, grad_xs);
     Vec<T> aligned_totals[kLanes<T>];
     const Vec<T> grad_means =
         sum_of_each<T>(rows,
                        [&](int row) TX_INLINE_LAMBDA {
                          const T *const grads = grad_outputs.next(size),
                                         inverse_deviation = inverse_deviations[row];
-                         T *const normals = all_normals[row], *const kept = all_weighted[row];
+                         T *const centered = all_centered[row], *const kept = all_weighted[row];
                          Vec<T> grad_total{}, aligned_total{};
                          for_each_vector<T>(size, [&](int64_t i, auto extent) TX_INLINE_LAMBDA {
                            const Vec<T> normal =
-                               fill_missing(load(normals + i) * inverse_deviation, extent, 0);
+                               fill_missing(load(centered + i) * inverse_deviation, extent, 0);
                            const Vec<T> grad = load(grads + i, extent),
                                         weighted = grad * load(weight + i, extent);
-                           store(normals + i, normal);
                            // Kept as rounded: a fused product would not cancel against a mean of
                            // rounded ones.
                            store(kept + i, weighted);
@@ -132,18 +137,18 @@ void backward_rows(const NormBackwardParams& p, int64_t begin, int64_t end, T* t
     const Vec<T> aligned_means =
         sum_of_each<T>(rows, [&](int row) { return aligned_totals[row]; }) / T(size);
     for (int row = 0; row < rows; ++row) {
-      const T *const grad_sum = grad_sums.next(size), *const normals = all_normals[row];
-      const T grad_mean = grad_means[row], aligned_mean = aligned_means[row];
-      const T inverse_deviation = inverse_deviations[row];
+      const T *const grad_sum = grad_sums.next(size), *const centered = all_centered[row];
+      const T grad_mean = grad_means[row], inverse_deviation = inverse_deviations[row];
+      const T slope = aligned_means[row] * inverse_deviation;
       T* const grads = all_weighted[row];
       write_each<T>(grad_residuals.next(), size, [&](int64_t i, auto extent) TX_INLINE_LAMBDA {
         Vec<T> grad =
-            (load(grads + i) - grad_mean - load(normals + i) * aligned_mean) * inverse_deviation;
+            (load(grads + i) - grad_mean - load(centered + i) * slope) * inverse_deviation;
         if (grad_sum) grad += load(grad_sum + i, extent);
-        store(grads + i, grad);
+        if (drops) store(grads + i, grad);
         return grad;
       });
-      if (!p.grad_x) continue;
+      if (!drops) continue;
       const auto factors = dropout.draw(p.dropout.key(first + row), 0, size);
       write_each<T>(grad_xs.next(), size,
                     [&](int64_t i, auto) TX_INLINE_LAMBDA { return load(grads + i) * factors(i); });

@@ -49,8 +49,11 @@ void forward_rows(const MaskedSoftmaxParams& p, int64_t begin, int64_t end) {
     }));
     const auto inverses = inverse_or_zero(sum_of_each<T>(rows, [&](int row) TX_INLINE_LAMBDA {
       T* const weights = values[row];
+      const auto prefetch_scores = all_scores.prefetcher(row),
+                 prefetch_output = outputs.prefetcher(row);
       return partial_sums<T>(sizes[row],
                              [&, shift = shifts[row]](int64_t i, auto) TX_INLINE_LAMBDA {
+                               prefetch_scores(i), prefetch_output(i);
                                const Vec<T> terms = exp_nonpositive(load(weights + i) - shift);
                                store(weights + i, terms);
                                return terms;
@@ -85,7 +88,9 @@ void backward_rows(const MaskedSoftmaxBackwardParams& p, int64_t begin, int64_t 
     };
     const Vec<T> means = sum_of_each<T>(rows, [&](int row) TX_INLINE_LAMBDA {
       grads[row] = all_grads.next(size), weights[row] = all_weights.next(size);
-      return partial_sums<T>(size, terms(row, 0));
+      return partial_sums<T>(
+          size, [term = terms(row, 0), prefetch = outputs.prefetcher(row)](int64_t i, auto extent)
+                    TX_INLINE_LAMBDA { return prefetch(i), term(i, extent); });
     });
     for (int row = 0; row < rows; ++row) {
       write_each<T>(outputs.next(), size,

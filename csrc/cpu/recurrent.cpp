@@ -1,8 +1,9 @@
 // The weights are packed once. Sequences go through all their steps in groups, longest first within
 // each, so those still running are the first rows of every product.
 //
-// Where the weights fit a core's cache, each thread has groups of its own and never waits for
-// another. Larger weights are shared out by units, and the threads meet after each stage.
+// Where the weights fit a core's cache or the batch is large, each thread has groups of its own and
+// never waits for another. Otherwise the weights are shared out by units, and the threads meet
+// after each stage.
 #include <numeric>
 #include <vector>
 
@@ -13,6 +14,8 @@ namespace tx::cpu {
 namespace {
 
 constexpr int64_t kGroupRows = 96, kCacheBytes = 768 << 10;
+constexpr int64_t kRowsToHideWeights =
+    32;  // with so many, fetching a panel costs little beside using it
 
 template <class T>
 struct Group {
@@ -127,7 +130,8 @@ class Scan {
     const int64_t batch = order_.size(), threads = threads_for((tokens_ + 4.0) * weights_, 1 << 19);
     const Buffer<T> packed = pack(threads);
     const bool by_units =
-        weights_ * (multiplies_pairs(p_.dtype) ? 2 : int64_t(sizeof(T))) > kCacheBytes;
+        weights_ * (multiplies_pairs(p_.dtype) ? 2 : int64_t(sizeof(T))) > kCacheBytes &&
+        batch < kRowsToHideWeights * threads;
     const int64_t leaders = by_units ? 1 : std::min(threads, batch);
     const int64_t groups = round_up(ceil_div(batch, kGroupRows), leaders),
                   size = ceil_div(batch, groups);

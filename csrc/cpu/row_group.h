@@ -42,6 +42,15 @@ class RowCursor {
     return {std::exchange(data_, data_ + count * pitch_), rows_.step, rows_.dtype};
   }
 
+  // Gives prefetch(column) for the row this far after the next. Passes that work in cache call it,
+  // or memory would idle during them.
+  TX_INLINE auto prefetcher(int64_t rows_on) const {
+    // An absent operand gets an address that costs no page walk.
+    const uintptr_t row = data_ ? uintptr_t(data_) + rows_on * pitch_ : uintptr_t(this);
+    return [row, bytes = data_ ? size_of(rows_.dtype) : 0](int64_t i)
+               TX_INLINE_LAMBDA { __builtin_prefetch(reinterpret_cast<char*>(row + i * bytes)); };
+  }
+
  private:
   const Rows& rows_;
   const int64_t pitch_;
@@ -77,6 +86,8 @@ class RowReader {
     }
     return buffer_ + slot_ * stride_;
   }
+
+  TX_INLINE auto prefetcher(int64_t rows_on) const { return cursor_.prefetcher(rows_on); }
 
  private:
   // Where neighbours in memory belong to neighbouring rows, squares are loaded and transposed.

@@ -21,7 +21,8 @@ class Chunks {
   template <class Body>
   TX_INLINE void for_each(int64_t begin, int64_t end, Body body) const {
     const Axis inner = inner_, next = rows_.count ? rows_.axes[0] : Axis{1};
-    int64_t row = begin / per_row_, column = begin % per_row_ * chunk_size_, rows_left = 0;
+    int64_t row = 0, column = 0, rows_left = next.size;
+    if (begin > 0) row = begin / per_row_, column = begin % per_row_ * chunk_size_, rows_left = 0;
     Offsets start{};
     for (int64_t chunk = begin; chunk < end; ++chunk) {
       // Divisions are needed only where the next axis wraps around.

@@ -3,7 +3,6 @@ import math
 
 import pytest
 import torch
-import torchcrf
 from torch import randn, tensor
 from torch.testing import assert_close
 
@@ -129,6 +128,8 @@ def test_marginals_are_differentiable(device):
 @pytest.mark.parametrize("batch_first", [False, True])
 @pytest.mark.parametrize("mask_type", [None, torch.bool, torch.uint8])
 def test_module_matches_pytorch_crf(batch_first, mask_type, device):
+    torchcrf = pytest.importorskip("torchcrf")
+
     def made(kind):
         torch.manual_seed(0)
         return kind(5, batch_first).to(device, torch.float64)

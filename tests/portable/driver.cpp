@@ -5,6 +5,7 @@
 
 #include "attention.h"
 #include "cmul.h"
+#include "crf.h"
 #include "dropout.h"
 #include "dropout_add_layer_norm.h"
 #include "histogram.h"
@@ -12,6 +13,7 @@
 #include "matmul.h"
 #include "pad.h"
 #include "recurrent.h"
+#include "sequence_pool.h"
 #include "threads.h"
 
 using namespace tx;
@@ -124,10 +126,34 @@ void run_lstm() {
   scan(p, kDevice);
 }
 
+void run_sequence_pool() {
+  int32_t winners[2 * kColumns];
+  for (const Pooling mode : {Pooling::Max, Pooling::SquareRoot}) {
+    SequencePoolParams p{mode, {kLengths, nullptr, 2, kRows / 2, kRows / 2}};
+    p.tokens = matrix(kRows, kColumns), p.pooled = matrix(2, kColumns);
+    p.batch_stride = kRows / 2 * kColumns, p.winners = winners;
+    sequence_pool_forward(p, kDevice);
+    p.tokens = matrix(kRows, kColumns);
+    sequence_pool_backward(p, kDevice);
+  }
+}
+
+void run_crf() {
+  CrfParams p{2, kRows / 2, kColumns, matrix(kRows, kColumns), kRows / 2 * kColumns, fresh()};
+  p.alphas = fresh(), p.likelihoods = fresh(2);
+  int64_t best[kRows];
+  crf_decode(p, best, kDevice);
+  p.path = best;
+  crf_forward(p, kDevice);
+  p.emissions = matrix(kRows, kColumns), p.likelihoods = fresh(2);
+  crf_backward(p, {fresh(), fresh(kColumns), fresh(kColumns)}, kDevice);
+}
+
 }  // namespace
 
 int main() {
   run_attention(), run_row_ops(), run_cmul(), run_pad(), run_histogram(), run_lstm();
+  run_sequence_pool(), run_crf();
   for (const auto& tensor : tensors) {
     for (const float x : tensor) std::printf("%.9g\n", x);
   }

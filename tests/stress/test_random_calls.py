@@ -1,5 +1,7 @@
 """Valid calls of random sizes and options, for the ops that tests/ops draws only in part."""
 
+import math
+
 import pytest
 import torch
 
@@ -7,9 +9,19 @@ from tests.ops.harness import threads
 from tests.stress.variations import ROUNDS, length, scattered, seeded
 from tests.stress.verdict import assert_accurate
 from torchx_ops.check.accuracy import FLOAT_TYPES, outputs_and_gradients
-from torchx_ops.check.cases import attention, histogram, pad, pairs, recurrent, rows
+from torchx_ops.check.cases import (
+    attention,
+    crf,
+    histogram,
+    pad,
+    pairs,
+    recurrent,
+    rows,
+    sequence_pool,
+)
 from torchx_ops.check.cases.operands import bias, keep
 from torchx_ops.ops import recurrent as scan
+from torchx_ops.ops.sequence_pool import MODES
 
 
 def coin(random):
@@ -94,8 +106,24 @@ def layer(random):
     return recurrent.recurrent("random", cell, lengths, length(random, 40), hidden, **options)
 
 
+def pooling(random):
+    lengths, features = (
+        [length(random, 70, 0) for _ in range(length(random, 9))],
+        length(random, 150),
+    )
+    packed, spare = coin(random), random.randint(0, 3)
+    sizes = (sum(lengths) + spare,) if packed else (len(lengths), max(lengths) + spare)
+    return sequence_pool.pool("random", random.choice(MODES), (*sizes, features), lengths, packed)
+
+
+def chain(random):
+    sizes = length(random, 15), length(random, 30), 1 + length(random, 70)
+    forbidden = random.choice([None, -100, -math.inf])
+    return crf.crf("random", *sizes, masked=coin(random), forbidden=forbidden)
+
+
 @pytest.mark.parametrize(
-    "draw", [softmax, dropout, norm, cmul, rope, padding, counting, varlen, layer]
+    "draw", [softmax, dropout, norm, cmul, rope, padding, counting, varlen, layer, pooling, chain]
 )
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
 def test_accuracy(draw, dtype):

@@ -1,6 +1,13 @@
+"""Calls submodules, or fused kernels in their place where nobody could tell the difference."""
+
+from typing import Any
+
 from torch import Tensor, nn
 from torch.nn.modules import module as every_module
 
+from torchx_ops.nn.dropout import Dropout
+from torchx_ops.ops.dropout import dropout
+from torchx_ops.ops.dropout_add_layer_norm import dropout_add_layer_norm
 from torchx_ops.ops.linear import linear
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -21,3 +28,23 @@ def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
 def run_linear(layer: nn.Linear, x: Tensor) -> Tensor:
     """`layer(x)`, on the faster product where that changes nothing else."""
     return linear(x, layer.weight, layer.bias) if is_plain(layer, nn.Linear) else layer(x)
+
+
+def _is_dropout(module: nn.Module) -> bool:
+    return is_plain(module, Dropout) or is_plain(module, nn.Dropout)
+
+
+def run_dropout(module: nn.Dropout, x: Tensor) -> Tensor:
+    return dropout(x, module.p, module.training) if _is_dropout(module) else module(x)
+
+
+def run_add_norm(
+    drop: nn.Dropout, norm: nn.LayerNorm, x: Tensor, residual: Tensor, return_sum: bool = False
+) -> Any:
+    if _is_dropout(drop) and is_plain(norm, nn.LayerNorm) and len(norm.normalized_shape) == 1:
+        options: dict[str, Any] = {"p": drop.p, "training": drop.training, "eps": norm.eps}
+        return dropout_add_layer_norm(
+            x, residual, norm.weight, norm.bias, **options, return_sum=return_sum
+        )
+    total = residual + run_dropout(drop, x)
+    return (norm(total), total) if return_sum else norm(total)

@@ -10,9 +10,7 @@ from torch import Tensor, nn
 from torchx_ops.nn.attention import MultiheadAttention, check_mask, hidden_keys
 from torchx_ops.nn.dropout import Dropout
 from torchx_ops.nn.layout import Layout, Packed, has_fixed_shapes, layout_for
-from torchx_ops.nn.plain import is_plain, run_linear
-from torchx_ops.ops.dropout import dropout
-from torchx_ops.ops.dropout_add_layer_norm import dropout_add_layer_norm
+from torchx_ops.nn.plain import is_plain, run_add_norm, run_dropout, run_linear
 
 
 class _Masks(NamedTuple):
@@ -91,10 +89,10 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
             )
         if self.norm_first:
             attended = self._attend(self.norm1(x), masks, layout)
-            normal, x = _add_norm(self.dropout1, self.norm2, attended, x, return_sum=True)
-            return x + _drop(self.dropout2, self._feed_forward(normal))
-        x = _add_norm(self.dropout1, self.norm1, self._attend(x, masks, layout), x)
-        return _add_norm(self.dropout2, self.norm2, self._feed_forward(x), x)
+            normal, x = run_add_norm(self.dropout1, self.norm2, attended, x, return_sum=True)
+            return x + run_dropout(self.dropout2, self._feed_forward(normal))
+        x = run_add_norm(self.dropout1, self.norm1, self._attend(x, masks, layout), x)
+        return run_add_norm(self.dropout2, self.norm2, self._feed_forward(x), x)
 
     def _attend(self, x: Tensor, masks: _Masks, layout: Layout | None) -> Tensor:
         attention: Any = self.self_attn
@@ -117,7 +115,7 @@ class TransformerEncoderLayer(nn.TransformerEncoderLayer):
         hidden = run_linear(first, x)
         in_place = activation is F.relu and not hidden.requires_grad and is_plain(first, nn.Linear)
         hidden = hidden.relu_() if in_place else activation(hidden)
-        return run_linear(self.linear2, _drop(self.dropout, hidden))
+        return run_linear(self.linear2, run_dropout(self.dropout, hidden))
 
 
 class TransformerEncoder(nn.TransformerEncoder):
@@ -299,23 +297,3 @@ def _run_padded(
         padding = (x.new_zeros(()) if padding is None else padding).where(real, -torch.inf)
     axis = 0 if layer.self_attn.batch_first else 1
     return layout.pack(run(layout.unpack(x, axis), src_key_padding_mask=padding), axis)
-
-
-def _is_dropout(module: nn.Module) -> bool:
-    return is_plain(module, Dropout) or is_plain(module, nn.Dropout)
-
-
-def _drop(module: nn.Dropout, x: Tensor) -> Tensor:
-    return dropout(x, module.p, module.training) if _is_dropout(module) else module(x)
-
-
-def _add_norm(
-    drop: nn.Dropout, norm: nn.LayerNorm, x: Tensor, residual: Tensor, return_sum: bool = False
-) -> Any:
-    if _is_dropout(drop) and is_plain(norm, nn.LayerNorm) and len(norm.normalized_shape) == 1:
-        options: dict[str, Any] = {"p": drop.p, "training": drop.training, "eps": norm.eps}
-        return dropout_add_layer_norm(
-            x, residual, norm.weight, norm.bias, **options, return_sum=return_sum
-        )
-    total = residual + _drop(drop, x)
-    return (norm(total), total) if return_sum else norm(total)
