@@ -13,9 +13,7 @@ def test_check_passes_and_notices_a_wrong_kernel(capsys, monkeypatch):
     assert re.search(
         r"CPU kernels: \w+.*\bcpu\n  attention +ok", capsys.readouterr().out, re.DOTALL
     )
-    monkeypatch.setattr(
-        masked_softmax.OP, "_differentiable", lambda x, mask, *_: (x + 0 * mask).softmax(-1)
-    )
+    monkeypatch.setattr(masked_softmax.OP, "_dispatch", lambda x, *_: x.softmax(-1))
     with pytest.raises(SystemExit, match="the check failed"):
         main(["check"])
     assert re.search(r"masked_softmax +FAILED: .*\n  dropout +ok", capsys.readouterr().out)

@@ -154,3 +154,11 @@ def test_bad_shapes_are_named():
         module(x, x, x, attn_mask=torch.zeros(3, 4, 4))
     with pytest.raises(RuntimeError, match=r"one batch size.*\(4, 1, 8\)"):
         module(x, x[:, :1], x[:, :1])
+
+
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_nan_in_the_values_padding_reaches_no_gradient(need_weights):
+    module, (x, value) = tx.nn.MultiheadAttention(8, 2), torch.randn(2, 5, 1, 8)
+    value[3:] = math.nan
+    module(x, x, value, torch.arange(5)[None] >= 3, need_weights)[0].sum().backward()
+    assert all(weight.grad.isfinite().all() for weight in module.parameters())

@@ -118,7 +118,7 @@ class MultiheadAttention(nn.MultiheadAttention):
             mask = self._merge_masks(attn_mask, key_padding_mask, batch, queries, keys)
         # Padding may hold NaN, which would reach the projections' gradients as 0 × NaN. In
         # self-attention it would get there through the queries regardless.
-        if key_padding_mask is not None and key is not query and torch.is_grad_enabled():
+        if key_padding_mask is not None and not (query is key is value) and torch.is_grad_enabled():
             hidden = hidden_keys(key_padding_mask).movedim(0, batch_axis).unsqueeze(-1)
             cleared = key.masked_fill(hidden, 0)
             key, value = cleared, cleared if value is key else value.masked_fill(hidden, 0)
@@ -239,8 +239,7 @@ class MultiheadAttention(nn.MultiheadAttention):
     ) -> tuple[Tensor, Tensor]:
         if mask is not None:  # as in the kernel, a key that no query sees may hold anything
             seen = unmasked(mask).any(-2).unsqueeze(-1)
-            key = key.where(seen, 0) if query.requires_grad else key
-            value = value.where(seen, 0)
+            key, value = key.where(seen, 0), value.where(seen, 0)
         scale = self.head_dim**-0.5
         if query.dtype == torch.float16:  # unscaled scores could overflow
             query, scale = query * scale, 1

@@ -12,6 +12,7 @@ from torch import Tensor
 from torchx_ops.ops.attention import attention
 from torchx_ops.ops.lengths import check_lengths, on_device, real_positions
 from torchx_ops.ops.sequence_pool import sequence_pool
+from torchx_ops.ops.tracing import is_observed
 from torchx_ops.ops.varlen_attention import varlen_attention
 
 
@@ -119,7 +120,7 @@ def layout_for(owner: str, lengths: Tensor, padded: Tensor, batch_axis: int = 0)
         )
     if fixed_shapes:
         return Padded(batch, width, lengths)
-    if torch.compiler.is_compiling():
+    if is_observed():  # a graph must not depend on these values
         check_lengths(owner, "lengths", lengths, width)
     else:
         lengths = lengths.cpu()  # the one wait for the device

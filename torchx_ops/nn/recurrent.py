@@ -92,7 +92,8 @@ class _Recurrent(nn.RNNBase):
         given, states = states is not None, self._states(states, (batch,), x)
         if given:
             states = [_permuted(state, order) for state in states]
-        if x.shape[0] == batch * sizes.shape[0]:  # all are as long, so it is a time-major batch
+        # Sequences of one length form a time-major batch.
+        if not torch.compiler.is_compiling() and x.shape[0] == batch * sizes.shape[0]:
             output, states = self._run(x, states, scan.Sequences(sizes.shape[0], time_major=True))
         else:
             layout = Packed(torch.arange(batch, device=sizes.device)[:, None] < sizes, x.device)

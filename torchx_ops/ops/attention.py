@@ -69,7 +69,7 @@ def kernel_options(
         scale = 1 / math.sqrt(max(query.shape[-1], 1))
     causal = _ALIGNMENTS[align] if is_causal else _NOT_CAUSAL
     seed = draw_seed(op, dropout_p, query) if dropout_p else None
-    return seed, dropout_p, scale, causal, query.is_cuda and _allows_tf32()
+    return seed, dropout_p, scale, causal, _allows_tf32()
 
 
 @constant_when_compiled

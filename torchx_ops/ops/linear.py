@@ -15,6 +15,7 @@ from torch.overrides import has_torch_function_variadic
 
 from torchx_ops.ops.dtypes import any_autocast
 from torchx_ops.ops.library import INSTRUCTION_SET
+from torchx_ops.ops.tracing import is_observed
 from torchx_ops.ops.wiring import Gradients, Op, composite_gradients
 
 
@@ -30,7 +31,7 @@ LEAST_WORK = _least_work()
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`."""
-    if torch.compiler.is_compiling() or not _pays(x, weight, bias):
+    if is_observed() or not _pays(x, weight, bias):
         return F.linear(x, weight, bias)
     return OP(x, weight, bias)
 

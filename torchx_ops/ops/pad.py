@@ -27,8 +27,9 @@ def pad(
     width crops.
     """
     code = mode_code("pad", mode, value)
-    fills_zeros = value is None or code != _CONSTANT or _is_plain_zero(value)
-    return OP(input, pad, code, None if fills_zeros else input.new_full((), value))
+    if value is None or code != _CONSTANT or _is_plain_zero(value):
+        return OP(input, pad, code, None)
+    return OP(input, pad, code, input.new_full((), value))
 
 
 def mode_code(owner: str, mode: str, value: complex | None) -> int:

@@ -90,7 +90,7 @@ class Op:
         self._dispatch = self.overload._op
         eager, self._transformable = self._make_functions()
         # Function.apply adds only what torch.func needs, and those calls take the other route.
-        self._record: Any = super(torch.autograd.Function, eager).apply
+        self._record = super(torch.autograd.Function, eager).apply  # type: ignore[misc]
         torch.library.register_fake(
             self.overload, partial(self._fake_on_one_device, fake), lib=_REGISTRY
         )
