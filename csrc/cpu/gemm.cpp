@@ -20,10 +20,11 @@ TX_INLINE V add_product(V sums, V a, V b) {
 
 template <int Rows, int Vectors, bool Pairs, class T>
 TX_INLINE void register_tile(int64_t depth, LeftMatrix<T> a, RightMatrix<T> b, ResultMatrix<T> c) {
-  Vec<T> sums[Rows][Vectors] = {};
+  // A tile of few sums takes several of each in turn, or every step would wait for the last.
+  constexpr int kChains = Rows * Vectors <= 2 ? 4 : Rows * Vectors <= 4 ? 2 : 1;
+  Vec<T> sums[kChains][Rows][Vectors] = {};
   const T *left = a.data, *right = b.data;
-#pragma GCC unroll 4
-  for (int64_t k = 0; k < depth; ++k, left += a.column_stride, right += b.row_stride) {
+  const auto step = [&](Vec<T>(&chain)[Rows][Vectors]) TX_INLINE_LAMBDA {
     Vec<T> columns[Vectors];
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) columns[v] = load(right + v * kLanes<T>);
@@ -32,15 +33,25 @@ TX_INLINE void register_tile(int64_t depth, LeftMatrix<T> a, RightMatrix<T> b, R
       const Vec<T> element = splat(left[r * a.row_stride]);
 #pragma GCC unroll 4
       for (int v = 0; v < Vectors; ++v)
-        sums[r][v] = add_product<Pairs>(sums[r][v], element, columns[v]);
+        chain[r][v] = add_product<Pairs>(chain[r][v], element, columns[v]);
     }
+    left += a.column_stride, right += b.row_stride;
+  };
+  for (; kChains > 1 && depth >= kChains; depth -= kChains) {
+#pragma GCC unroll 4
+    for (int chain = 0; chain < kChains; ++chain) step(sums[chain]);
   }
+#pragma GCC unroll 4
+  for (int64_t k = 0; k < depth; ++k) step(sums[0]);
 #pragma GCC unroll 6
   for (int r = 0; r < Rows; ++r) {
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) {
+      Vec<T> sum = sums[0][r][v];
+#pragma GCC unroll 4
+      for (int chain = 1; chain < kChains; ++chain) sum += sums[chain][r][v];
       T* result = c.data + r * c.row_stride + v * kLanes<T>;
-      store(result, c.update == Update::Add ? load(result) + sums[r][v] : sums[r][v]);
+      store(result, c.update == Update::Add ? load(result) + sum : sum);
     }
   }
 }
