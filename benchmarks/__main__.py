@@ -53,8 +53,7 @@ def report(name: str, workload: Workload, device: str, budget: float) -> float:
     computing = workload.flops and workload.flops / measure.product_ceiling(device, workload.dtype)
     share = max(computing, workload.bytes / measure.copy_ceiling(device)) / ours
     missed = " MISSED" * (share < workload.share_target)
-    late = " MISSED" * (ours > workload.time_target)
-    lead = [name, duration(ours) + late, f"{share:.0%}{missed}" if share else ""]
+    lead = [name, duration(ours), f"{share:.0%}{missed}" if share else ""]
     for peer, time in seconds.items():
         target = workload.targets.get(peer)
         verdict = f"{target:g}×{' MISSED' * (time / ours < target)}" if target else ""

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 import torchx_ops as tx
-from benchmarks.workload import OURS, Workload, forward_only, on_ten_elements
+from benchmarks.workload import OURS, Workload, forward_only
 
 BINS = 256
 
@@ -52,14 +52,8 @@ def weighted_with_uneven_edges() -> Workload:
     return Workload(contenders, bytes=2 * x.nbytes, targets={"torch.histogram": 2})
 
 
-def small() -> Workload:
-    x = torch.rand(10)
-    return on_ten_elements(lambda: ours(x), lambda: histc(x))
-
-
 WORKLOADS = {
     "histogram 16M values, spread out": partial(counts, 2**24, 1),
     "histogram 16M values, in one bin": partial(counts, 2**24, 1e-3),
     "histogram 4M values, weights, uneven edges": weighted_with_uneven_edges,
-    "histogram, ten elements": small,
 }

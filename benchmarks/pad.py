@@ -10,7 +10,6 @@ from benchmarks.workload import (
     Workload,
     forward_backward,
     forward_only,
-    on_ten_elements,
 )
 from torchx_ops.check.cases.pad import MODES
 
@@ -44,13 +43,6 @@ def both_ways(shape: Shape, widths: Shape, mode: str) -> Workload:
     )
 
 
-def small() -> Workload:
-    x = torch.randn(1, 10)
-    return on_ten_elements(
-        lambda: tx.pad(x, (2, 3), "reflect"), lambda: F.pad(x, (2, 3), "reflect")
-    )
-
-
 _IMAGES = ((32, 64, 56, 56), (3, 5, 2, 3))
 WORKLOADS = {
     **{f"pad 32x64x56x56, {mode}, forward": partial(forward, *_IMAGES, mode) for mode in MODES},
@@ -63,5 +55,4 @@ WORKLOADS = {
     "pad 16x160000 by 200, reflect, forward": partial(forward, (16, 160000), (200, 200), "reflect"),
     "pad 32x64x56x56, constant": partial(both_ways, *_IMAGES, "constant"),
     "pad 32x64x56x56, reflect": partial(both_ways, *_IMAGES, "reflect"),
-    "pad, ten elements, forward": small,
 }

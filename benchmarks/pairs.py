@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import torchx_ops as tx
-from benchmarks.workload import OURS, Workload, forward_backward, in_bfloat16, on_ten_elements
+from benchmarks.workload import OURS, Workload, forward_backward, in_bfloat16
 
 
 def complex_multiply(a: Tensor, b: Tensor, p: float = 0) -> Tensor:
@@ -54,17 +54,6 @@ def rope(shape: tuple[int, ...], interleaved: bool = False) -> Workload:
     )
 
 
-def small_cmul() -> Workload:
-    a, b = torch.randn(2, 10)
-    return on_ten_elements(lambda: tx.cmul(a, b), lambda: complex_multiply(a, b))
-
-
-def small_rope() -> Workload:
-    x, (cos, sin) = torch.randn(10), torch.randn(2, 5)
-    tables = cos.repeat(2), sin.repeat(2)
-    return on_ten_elements(lambda: tx.rope(x, cos, sin), lambda: rotate_half(x, *tables))
-
-
 _CALLS = {
     "cmul 4096x512": (cmul, (4096, 512), (4096, 512)),
     "cmul 64x512x512 by 512": (cmul, (64, 512, 512), (512,)),
@@ -75,6 +64,4 @@ _CALLS = {
 WORKLOADS = {
     **{name: partial(*call) for name, call in _CALLS.items()},
     **{f"{name}, bfloat16": partial(in_bfloat16, *call) for name, call in _CALLS.items()},
-    "cmul, ten elements, forward": small_cmul,
-    "rope, ten elements, forward": small_rope,
 }

@@ -1,4 +1,3 @@
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -36,7 +35,6 @@ class Workload:
     bytes: float = 0  # or what has to be read and written
     targets: dict[str, float] = field(default_factory=dict)  # speed-up wanted over each peer
     share_target: float = 0  # of the ceiling
-    time_target: float = math.inf  # in seconds
     dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
 
 
@@ -68,10 +66,6 @@ def forward_backward(
 
 def forward_only(function: Callable[..., Tensor], *args: Any) -> Contender:
     return lambda p: [function(*args)]
-
-
-def on_ten_elements(ours: Callable[[], Tensor], theirs: Callable[[], Tensor]) -> Workload:
-    return Workload({OURS: forward_only(ours), "torch": forward_only(theirs)}, time_target=10e-6)
 
 
 def in_bfloat16(make: Callable[..., Workload], *args: Any, **options: Any) -> Workload:

@@ -108,7 +108,10 @@ class Forward {
                  // Rows are read too far out of order for the processor to foresee the next.
                  for (int64_t byte = 0; byte < dim * size_of(first.dtype); byte += 64)
                    __builtin_prefetch(row.data + kLanes<T> * stride + byte);
-                 return read(row, dim, staged_keys_[key & (kLanes<T> - 1)]);
+                 if (is_dense<T>(row)) return reinterpret_cast<const T*>(row.data);
+                 T* const staged = staged_keys_[key & (kLanes<T> - 1)];
+                 read_padded(row, dim, staged);
+                 return staged;
                };
   }
 
