@@ -1,8 +1,8 @@
 import torch
 from torch import Tensor
 
-from torchx_ops.composites.packed import checked_offsets, owners
-from torchx_ops.ops.lengths import check_lengths, on_device
+from torchx_ops.composites.packed import checked_offsets
+from torchx_ops.ops.lengths import check_lengths, on_device, owners
 
 _OP = "context_window"
 
@@ -74,5 +74,5 @@ def _padded(input: Tensor, lengths: Tensor | None) -> tuple[Tensor, Tensor, Tens
     moved = on_device(_OP, "lengths", lengths, input.device)
     if moved.shape != (batch,):
         raise RuntimeError(f"{_OP}: lengths must have shape ({batch},), got {tuple(lengths.shape)}")
-    check_lengths(_OP, "lengths", lengths.flatten().long(), width)
+    check_lengths(_OP, "lengths", lengths.flatten(), width)
     return index, first, first + moved[:, None, None]

@@ -17,9 +17,3 @@ def checked_offsets(
     values = offsets.flatten() if moved.shape[0] > 1 else offsets.flatten().expand(2)
     check_offsets(op, name, values, tokens)
     return moved.contiguous()
-
-
-def owners(offsets: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
-    """Each token's index, and its sequence. Those past the last offset get sequence `batch`."""
-    index = torch.arange(tokens, device=offsets.device)
-    return index, torch.searchsorted(offsets, index, right=True) - 1

@@ -1,7 +1,8 @@
 import torch
 from torch import Tensor
 
-from torchx_ops.composites.packed import checked_offsets, owners
+from torchx_ops.composites.packed import checked_offsets
+from torchx_ops.ops.lengths import owners
 
 _OP = "sequence_concat"
 

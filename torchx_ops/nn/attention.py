@@ -183,18 +183,16 @@ class MultiheadAttention(nn.MultiheadAttention):
         Inputs that are one tensor share a product.
         """
         weight, bias = self.in_proj_weight, self.in_proj_bias
-        if weight is None:
-            inputs, parts = [query, key, value], [1, 1, 1]
-            weights = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
-        elif key is not value:
-            inputs, parts, weights = [query, key, value], [1, 1, 1], weight.chunk(3)
-        elif query is not key:
-            inputs, parts = [query, key], [1, 2]
-            weights = weight.split([self.num_heads * self.head_dim * n for n in parts])
-        else:
+        shared = weight is not None and key is value
+        if shared and query is key:
             return self._heads(linear(query, weight, bias), 3, order)
-        inner = self.num_heads * self.head_dim
-        biases = [None] * len(parts) if bias is None else bias.split([n * inner for n in parts])
+        inputs, parts = ([query, key], [1, 2]) if shared else ([query, key, value], [1, 1, 1])
+        sizes = [self.num_heads * self.head_dim * count for count in parts]
+        if weight is None:
+            weights = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
+        else:
+            weights = weight.split(sizes)
+        biases = [None] * len(parts) if bias is None else bias.split(sizes)
         operands = zip(inputs, weights, biases, parts, strict=True)
         return [x for *call, count in operands for x in self._heads(linear(*call), count, order)]
 

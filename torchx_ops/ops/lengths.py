@@ -48,7 +48,7 @@ def lengths_on_device(op: str, name: str, lengths: Tensor, operand: Tensor) -> T
         return lengths
     moved = on_device(op, name, lengths, operand.device)
     if leaves_host(lengths, operand) and operand.dim() > 1:
-        check_lengths(op, name, lengths.flatten().long(), operand.shape[-2])
+        check_lengths(op, name, lengths.flatten(), operand.shape[-2])
     return moved
 
 
@@ -91,6 +91,7 @@ def check_offsets(
 
 def check_lengths(op: str, name: str, lengths: Tensor, width: int) -> None:
     """Raises on the host. On a device or in a compiled graph, it is an assertion."""
+    lengths = lengths.long()  # a narrow type would wrap the width
     wrong = (lengths < 0) | (lengths > width)
     if not can_raise(lengths):
         torch._assert_async(~wrong.any(), f"{op}: {name} must be between 0 and the padded width")
@@ -104,3 +105,9 @@ def check_lengths(op: str, name: str, lengths: Tensor, width: int) -> None:
 def real_positions(lengths: Tensor, width: int) -> Tensor:
     """(batch, width), True before each row's length."""
     return torch.arange(width, device=lengths.device) < lengths.unsqueeze(-1)
+
+
+def owners(offsets: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+    """Each token's index, and its sequence. Those past the last offset get sequence `batch`."""
+    index = torch.arange(tokens, device=offsets.device)
+    return index, torch.searchsorted(offsets, index, right=True) - 1

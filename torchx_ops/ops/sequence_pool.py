@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchx_ops.ops.dtypes import accumulator
-from torchx_ops.ops.lengths import lengths_on_device, offsets_on_device, real_positions
+from torchx_ops.ops.lengths import lengths_on_device, offsets_on_device, owners, real_positions
 from torchx_ops.ops.wiring import Gradients, Op
 
 MODES = ("max", "sum", "mean", "sqrt", "first", "last")  # in the order of Pooling in csrc
@@ -54,8 +54,7 @@ def _locate(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The lengths, and each row's sequence and position. Padding belongs to sequence `batch`."""
     if offsets is not None:
-        tokens = torch.arange(sizes[0], device=device)
-        sequences = torch.searchsorted(offsets[1:].contiguous(), tokens, right=True)
+        tokens, sequences = owners(offsets.contiguous(), sizes[0])
         return offsets.diff(), sequences, tokens - offsets[sequences]
     batch, width = sizes[:2]
     lengths = torch.full((batch,), width, device=device) if lengths is None else lengths
