@@ -3,16 +3,12 @@
 #include <cstdint>
 #include <cstring>
 
+#include "cpu/simd.h"
+
 namespace {
 
 constexpr int64_t kLine = 64, kPrefetchBytes = 2048;
-#if defined(__AVX512F__)
-constexpr int64_t kVectorBytes = 64;
-#elif defined(__AVX2__)
-constexpr int64_t kVectorBytes = 32;
-#else
-constexpr int64_t kVectorBytes = 16;
-#endif
+using tx::cpu::kVectorBytes;
 using Vector = uint64_t __attribute__((vector_size(kVectorBytes), may_alias));
 
 }  // namespace

@@ -15,7 +15,7 @@ from torchx_ops.cli.options import (
 from torchx_ops.errors import InputError
 from torchx_ops.training import Tagger, report, run_folder
 from torchx_ops.training.evaluation import Evaluation, evaluate_classifier, evaluate_tagger
-from torchx_ops.training.loading import PREDICTING, load_for
+from torchx_ops.training.loading import PREDICTING, load_for, with_pair_column
 from torchx_ops.training.preparation.classifier import as_target, reader_for
 from torchx_ops.training.preparation.tagger import read_sentences
 from torchx_ops.training.progress import progress
@@ -70,10 +70,8 @@ def _evaluate(model: Any, options: argparse.Namespace) -> Evaluation:
         sentences = read_sentences(options.file, columns, options.encoding)
         words = progress([each.words for each in sentences], "evaluating", " rows", delay=2)
         return evaluate_tagger(model, sentences, words)
-    if columns.pair_column and not run.has_pairs:
-        raise InputError("--pair-column needs a run that was trained on pairs")
     reader = reader_for(columns, options.encoding, run.target == "number")
-    first, test = reader.examples(options.file)
+    first, test = with_pair_column(reader, run).examples(options.file)
     examples = as_target(run.target, test or first, options.file)
     texts = progress([text for text, _ in examples], "evaluating", " rows", delay=2)
     return evaluate_classifier(model, examples, texts)

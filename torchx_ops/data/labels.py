@@ -5,6 +5,7 @@ import re
 import unicodedata
 
 from torchx_ops.data.cells import Cell, as_text, as_written
+from torchx_ops.data.text_file import without_surrogates
 from torchx_ops.errors import InputError
 
 type Column = list[tuple[str, Cell]]  # each with its place in words
@@ -18,7 +19,7 @@ _FLAGS = {"0", "1", "0.0", "1.0", "true", "false"}
 
 
 def clean(label: str) -> str:
-    return unicodedata.normalize("NFC", label.strip()).encode(errors="replace").decode()
+    return without_surrogates(unicodedata.normalize("NFC", label.strip()))
 
 
 def classes(name: str, column: Column) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import tokenizers
 
-from torchx_ops.data.text_file import read_text
+from torchx_ops.data.text_file import read_text, without_surrogates
 from torchx_ops.errors import InputError
 
 
@@ -47,7 +47,7 @@ class Subwords:
         return [self._tokenizer.id_to_token(index) for index in self.ids([text])[0]]
 
     def ids(self, texts: Sequence[str]) -> list[Sequence[int]]:
-        whole = [text.encode(errors="replace").decode() for text in texts]  # no lone surrogates
+        whole = [without_surrogates(text) for text in texts]
         return [each.ids for each in self._tokenizer.encode_batch(whole, add_special_tokens=False)]
 
     def decode(self, ids: Sequence[int]) -> str:

@@ -129,3 +129,8 @@ def _lines(name: object, stream: IO[bytes], encoding: str) -> Iterator[str]:
         raise InputError(
             f"{name}, line {number}: not {codecs.lookup(encoding).name.upper()} text; {advice}"
         ) from None
+
+
+def without_surrogates(text: str) -> str:
+    """JSON and file names can hold lone ones, which neither UTF-8 nor tokenizers take."""
+    return text.encode(errors="replace").decode()

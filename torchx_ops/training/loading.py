@@ -87,12 +87,16 @@ def load(run: str | Path, *, precision: str = "float32", device: str | None = No
     return load_for((*PREDICTING, *GENERATING), run, device, precision)
 
 
-def read_rows(run: Run, path: Path, reader: Reader, keep: Sequence[str] = ()) -> Iterator[Row]:
-    """By default from the column that the run was trained on, if the file has that."""
+def with_pair_column(reader: Reader, run: Run) -> Reader:
+    """The run's own, unless the reader names another."""
     if reader.pair_column and not run.has_pairs:
         raise InputError("--pair-column needs a run that was trained on pairs")
-    reader = replace(reader, pair_column=reader.pair_column or run.columns.pair_column)
-    rows = reader.rows(path, keep, run.columns.text_column)
+    return replace(reader, pair_column=reader.pair_column or run.columns.pair_column)
+
+
+def read_rows(run: Run, path: Path, reader: Reader, keep: Sequence[str] = ()) -> Iterator[Row]:
+    """By default from the column that the run was trained on, if the file has that."""
+    rows = with_pair_column(reader, run).rows(path, keep, run.columns.text_column)
     return chain(list(islice(rows, 1)), rows)  # so that a bad file raises now
 
 

@@ -109,8 +109,7 @@ class Trainer:
         self.learner = Learner(self.network.to(self.job.device), self.task.objective)
         self.optimizer = make_optimizer(self.network)
         self.step, self.records = self.run.step, list(self.run.metrics)
-        self.steps = self.run.steps
-        self._plan_refit()
+        self._plan()
         self.bfloat16 = self.run.settings.precision == "bf16"
 
     def restore(self, checkpoint: run_folder.Checkpoint) -> None:
@@ -247,8 +246,7 @@ class Trainer:
 
     def _end_fit(self) -> None:
         """Goes back to the best weights, and then for a refit to the first."""
-        self._plan_refit()
-        self.steps = self.task.steps(best_step(self.records))
+        self._plan()
         self.optimizer.state.clear()
         if weights := self.kept.get(BEST):
             load_weights(self.network, weights)
@@ -256,8 +254,10 @@ class Trainer:
             self.kept[HELD_OUT]["anchors"] = self._observe_anchors()
             load_weights(self.network, self.kept.pop(INITIAL))
 
-    def _plan_refit(self) -> None:
-        self.refit = self.task.refit(best_step(self.records))
+    def _plan(self) -> None:
+        """The refit's length is known once the first fit has ended."""
+        best = best_step(self.records) if self.step >= self.task.fit.steps else None
+        self.refit, self.steps = self.task.refit(best), self.task.steps(best)
 
     def _observe_anchors(self) -> Tensor:
         """Rows that both fits train on show how the scale of their scores differs."""
@@ -270,30 +270,26 @@ class Trainer:
         return HeldOut(tuple(x for _, x in sorted(kept.items())), anchors)
 
     def _conclude(self, held_out: HeldOut | None) -> None:
-        self._require_finite_weights()
-        self._describe()
         self.optimizer.state.clear()
         self.kept.clear()
         if self.finish:
-            self.run, self.kept = self.finish(self.run, held_out)
+            self.run, self.kept = self.finish(self._run_so_far(), held_out)
             self.records = self.run.metrics
         self._save()
 
     def _copy_of_weights(self) -> dict[str, Tensor]:
         return {name: x.to("cpu", copy=True) for name, x in weights_of(self.network).items()}
 
-    def _describe(self) -> None:
-        self.run = replace(self.run, step=self.step, steps=self.steps, metrics=list(self.records))
-
-    def _require_finite_weights(self) -> None:
+    def _run_so_far(self) -> Run:
+        """Raises if its weights are not fit to keep."""
         weights = self.network.parameters()
         self._require_finite("weights are", (x.detach().abs().max().item() for x in weights))
+        return replace(self.run, step=self.step, steps=self.steps, metrics=list(self.records))
 
     def _save(self) -> None:
         if not self.job.is_main:
             return
-        self._require_finite_weights()
-        self._describe()
+        self.run = self._run_so_far()
         state = {
             f"{index}.{key}": x
             for index, each in self.optimizer.state_dict()["state"].items()

@@ -92,11 +92,14 @@ class Classes(_Named):
 
     def __init__(self, names: Sequence[str], counts: Sequence[int], settings: Settings) -> None:
         super().__init__(names, counts, settings)
-        self.prior, self.training_prior = (
-            (self.counts * weights).log() for weights in (self.held_out_weights, self.weights)
-        )
-        for scores in (self.prior, self.training_prior):
-            scores -= scores.mean() if settings.rarity_power else scores.clone()
+
+        def prior(weights: Tensor) -> Tensor:
+            if not settings.rarity_power:  # a run of format 1, whose network learns the prior too
+                return torch.zeros_like(weights)
+            scores = (self.counts * weights).log()
+            return scores - scores.mean()
+
+        self.prior, self.training_prior = prior(self.held_out_weights), prior(self.weights)
 
     def encode(self, labels: Sequence[str]) -> Tensor:
         return torch.tensor([self.indices[label] for label in labels], dtype=torch.int64)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torchx_ops.data import EncodedTexts
+from torchx_ops.data.text_file import without_surrogates
 from torchx_ops.errors import InputError
 from torchx_ops.training import pretrained
 from torchx_ops.training.codec import normalized
@@ -22,8 +23,7 @@ _CHUNK = 1024  # texts; the library's encodings are large
 
 
 def _clean(texts: Iterable[str]) -> list[str]:
-    """The library takes no lone surrogates."""
-    return [text.encode(errors="replace").decode() for text in normalized(texts)]
+    return [without_surrogates(text) for text in normalized(texts)]
 
 
 def download_files(source: str, task: str) -> dict[str, str]:

@@ -94,7 +94,7 @@ def prepare(request: Request) -> Preparation:
     def test_with(predictor: Any) -> Any:
         return evaluate_classifier(predictor, test, [text for text, _ in test])
 
-    calibrate = partial(calibrate_classifier, objective, task, texts, objective.encode(labels))
+    calibrate = partial(calibrate_classifier, objective, task, texts, sets[0].targets)
     conclusion = Conclusion(codec, network, request.device, test_with if test else None, calibrate)
     ids, cut = inputs.tokens.ids, sum(each.inputs.tokens.truncated for each in sets)
     unknown = int(codec.is_unknown(ids).sum()) / max(len(ids), 1)
