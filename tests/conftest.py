@@ -69,13 +69,20 @@ def pytest_generate_tests(metafunc):
 
 
 @pytest.fixture
-def device(request):
+def our_kernels(monkeypatch):
+    """At every size, in child processes too."""
+    monkeypatch.setenv("TORCHX_OPS_ROUTE", "ours")
+    with routing.forced("ours"):
+        yield
+
+
+@pytest.fixture
+def device(request, our_kernels):
     if request.param.startswith("emulated"):
         with emulated_gpu(int(request.param[-1])):
             yield "cpu"
     else:
-        with routing.forced("ours"):
-            yield request.param
+        yield request.param
 
 
 @pytest.fixture(scope="session")

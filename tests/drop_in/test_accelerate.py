@@ -75,7 +75,7 @@ def test_padding_modules(module):
     assert ours(x[..., :9]).equal(module(x[..., :9]))
 
 
-def test_parameters_hooks_and_modes_stay():
+def test_parameters_hooks_and_modes_stay(our_kernels):
     model = nn.Sequential(layer(), nn.Dropout(0.5), Tagged())
     model[2].eval()
     before, seen = list(model.parameters()), []

@@ -15,15 +15,13 @@ from torch.utils.flop_counter import FlopCounterMode
 import torchx_ops as tx
 from tests.drop_in.models import HOLES, RIGHT, OnAConstant, encoder, layer, twins
 from tests.ops.harness import kernels
-from torchx_ops.ops import routing
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(nested.tensor|mismatched|oneDNN)")
 
 
 @pytest.fixture(autouse=True)
-def kernels_at_every_size(monkeypatch):
-    for name in ("LEAST_LINEAR_WORK", "LEAST_NORM_SIZE", "LEAST_PAD_SIZE"):
-        monkeypatch.setattr(routing, name, 0)
+def our_kernels(our_kernels):
+    """Small calls would go to torch."""
 
 
 def alone(module, x):

@@ -25,7 +25,6 @@ from tests.hugging_face.mapped import (
     twins,
 )
 from tests.ops.harness import kernels
-from torchx_ops.ops import routing
 
 T5 = {
     "vocab_size": 50,
@@ -55,8 +54,7 @@ def test_the_config_and_the_models_that_share_it_stay(name, sizes):
     assert "attention" in kernels(lambda: first(**inputs)) and not kernels(lambda: second(**inputs))
 
 
-def test_other_families_get_linear_layers_norms_and_attention(monkeypatch):
-    monkeypatch.setattr(routing, "LEAST_LINEAR_WORK", 0)
+def test_other_families_get_linear_layers_norms_and_attention(our_kernels):
     (ours, theirs), inputs = (
         twins(build("t5", "ForSeq2SeqLM", **T5), skip_padding=True),
         labelled(RIGHT),

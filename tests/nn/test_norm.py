@@ -18,7 +18,7 @@ from tests.ops.harness import KernelCalls
     ],
 )
 @pytest.mark.parametrize("shape", [6, (5, 6)])
-def test_modules_equal_torchs(name, options, shape):
+def test_modules_equal_torchs(name, options, shape, our_kernels):
     ours, theirs = (getattr(package, name)(shape, **options) for package in (tx.nn, nn))
     assert isinstance(ours, type(theirs))
     for parameter in theirs.parameters():

@@ -13,16 +13,10 @@ from tests.emulator import emulated_gpu
 from tests.nn.compare import results
 from torchx_ops.check.accuracy import as_tuple, leaves, outputs_and_gradients
 from torchx_ops.check.cases import SMALL_CASES
-from torchx_ops.ops import library, routing
+from torchx_ops.ops import library
 from torchx_ops.ops import recurrent as scan
 
 small_cases = pytest.mark.parametrize("case", SMALL_CASES, ids=lambda case: case.name)
-
-
-@pytest.fixture(autouse=True)
-def our_kernels():
-    with routing.forced("ours"):
-        yield
 
 
 def needs_gpu(test):

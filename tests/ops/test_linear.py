@@ -13,7 +13,7 @@ import torchx_ops as tx
 from tests.ops.harness import KernelCalls, assert_accurate, threads
 from torchx_ops.check.accuracy import leaves, outputs_and_gradients
 from torchx_ops.check.cases.linear import layer
-from torchx_ops.ops import linear, routing
+from torchx_ops.ops import linear
 
 ACTIVATIONS = {
     None: lambda x: x,
@@ -22,11 +22,6 @@ ACTIVATIONS = {
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "silu": F.silu,
 }
-
-
-@pytest.fixture(autouse=True)
-def kernel(monkeypatch):
-    monkeypatch.setattr(routing, "LEAST_LINEAR_WORK", 0)
 
 
 @pytest.mark.kernel

@@ -1,4 +1,4 @@
-"""The GPU's routing table: both sides of a row give one result, and keep the same promises."""
+"""The routing tables: both sides of a row give one result, and keep the same promises."""
 
 import re
 from contextlib import contextmanager
@@ -17,6 +17,7 @@ from tests.ops.harness import kernels
 from torchx_ops.check.accuracy import as_tuple, composites, leaves, outputs_and_gradients
 from torchx_ops.check.cases import CASES
 from torchx_ops.ops import routing
+from torchx_ops.ops.gated import activate
 from torchx_ops.ops.higher_derivatives import with_higher_derivatives
 
 # Torch's kernels are not held to our rule on hard values.
@@ -28,6 +29,11 @@ ROUTED_CASES = [
         case.name,
     )
 ]
+
+
+@pytest.fixture
+def our_kernels():
+    """Nothing is forced here."""
 
 
 @contextmanager
@@ -122,6 +128,49 @@ def test_each_row_decides_what_runs(kind, gpu):
         with routing.forced(side):
             ran = kernels(lambda: call.function(*call.inputs)) - {"linear"}  # a CPU stand-in's
         assert bool(ran) == (side == "ours")
+
+
+def swapped(module):
+    return tx.accelerate(torch.nn.Sequential(module))
+
+
+SMALL_CALLS = {
+    "layer norm": lambda: partial(tx.layer_norm, normalized_shape=16, weight=torch.ones(16)),
+    "gated": lambda: lambda x: tx.gated(x.mT, x.mT),
+    "activation": lambda: partial(activate, activation="silu"),
+    **{
+        f"{mode} pad": lambda mode=mode: partial(tx.pad, pad=(1, 2), mode=mode)
+        for mode in ("constant", "reflect", "replicate")
+    },
+    "LayerNorm module": lambda: swapped(torch.nn.LayerNorm(16)),
+    "padding module": lambda: swapped(torch.nn.ZeroPad1d(2)),
+    "Dropout module": lambda: swapped(torch.nn.Dropout(0.1)),
+}
+
+
+@pytest.mark.parametrize("is_recorded", [False, True])
+@pytest.mark.parametrize("kind", sorted(routing.BREAK_EVEN.keys() - {"linear"}))
+def test_a_call_under_its_break_even_size_goes_to_torch(kind, is_recorded, monkeypatch):
+    monkeypatch.setattr(routing, "BREAK_EVEN", {kind: routing.BreakEven(64, 128)})
+    function, rows = SMALL_CALLS[kind](), 8 if is_recorded else 4
+    small, large = (randn(count, 16, requires_grad=is_recorded) for count in (rows - 1, rows))
+    assert kernels(lambda: function(large)) and not kernels(lambda: function(small))
+    with routing.forced("ours"):
+        assert kernels(lambda: function(small))
+        expected = function(small)
+    actual = function(small)
+    assert actual.stride() == expected.stride()
+    if kind != "Dropout module":
+        torch.testing.assert_close(actual, expected)
+
+
+def test_checkpointing_repeats_a_swapped_dropouts_mask_at_any_size():
+    dropout = swapped(torch.nn.Dropout(0.5))
+    for power in range(1, 21):
+        x = torch.ones(2**power, requires_grad=True)
+        output = checkpoint(dropout, x, use_reentrant=True)
+        output.sum().backward()
+        assert x.grad.equal(output)
 
 
 def test_sizes_and_the_compiler_choose_the_side(monkeypatch):

@@ -81,7 +81,7 @@ class LayerNorm(ours.LayerNorm):
         if (
             norm_pays(input, self.weight)
             and runs_ours(self, nn.LayerNorm, input)
-            and input.numel() >= routing.LEAST_NORM_SIZE
+            and not routing.is_small("LayerNorm module", input)
         ):
             return super().forward(input)
         return run_original(self, input)
@@ -96,7 +96,8 @@ class RMSNorm(ours.RMSNorm):
 
 class Dropout(ours.Dropout):
     def forward(self, input: Tensor) -> Tensor:
-        if not (self.training and self.p and runs_ours(self, nn.Dropout, input)):
+        is_ours = self.training and self.p and runs_ours(self, nn.Dropout, input)
+        if not is_ours or routing.is_small("Dropout module", input):
             return run_original(self, input)
         if input.is_nested or input.layout != torch.strided or input.is_contiguous():
             return super().forward(input)
@@ -117,7 +118,7 @@ class Padding(nn.Module):
         return run_original(self, input)
 
     def _is_usual(self, x: Tensor, mode: str) -> bool:
-        if x.is_nested or x.is_quantized or x.numel() < routing.LEAST_PAD_SIZE:
+        if x.is_nested or x.is_quantized or routing.is_small("padding module", x):
             return False
         return is_as_in_torch(x, self.padding, mode)
 

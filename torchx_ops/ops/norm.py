@@ -69,7 +69,9 @@ def norm(
     if eps is None:
         eps = torch.finfo(accumulator((x if residual is None else residual).dtype)).eps
     is_alone = residual is None and not p
-    if routing.prefers_torch("norm" if is_alone else "residual norm", x) and (
+    # On the CPU, torch's RMSNorm is not fused, and its 16-bit LayerNorm sums gradients in 16 bits.
+    is_small = is_alone and not rms and x.itemsize > 2 and routing.is_small("layer norm", x)
+    if (is_small or routing.prefers_torch("norm" if is_alone else "residual norm", x)) and (
         x.is_floating_point() and (residual is None or residual.shape == x.shape)
     ):
         total = F.dropout(x, p) if p else x

@@ -30,7 +30,8 @@ def pad(
     width crops.
     """
     code = mode_code("pad", mode, value)
-    if routing.prefers_torch("pad", input) and is_as_in_torch(input, pad, mode):
+    prefers_torch = routing.is_small(f"{mode} pad", input) or routing.prefers_torch("pad", input)
+    if prefers_torch and is_as_in_torch(input, pad, mode):
         # On a GPU, torch sums the gradients of these two with atomics.
         is_repeatable = code not in (_REFLECT, _REPLICATE)
         if is_repeatable or not torch.are_deterministic_algorithms_enabled():

@@ -15,23 +15,36 @@ _ROUTE = os.environ.get("TORCHX_OPS_ROUTE", "")
 if _ROUTE not in ("", "ours"):
     raise ImportError(f"TORCHX_OPS_ROUTE must be 'ours' or empty, got {_ROUTE!r}")
 
+ALWAYS, NEVER = 0, math.inf
+
+
+class BreakEven(NamedTuple):
+    """The sizes of call from which our kernel repays the Python around it."""
+
+    plain: float
+    recorded: float  # by autograd, whose Functions cost about 50 µs more than torch's own nodes
+
 
 def _least_linear_work() -> float:
-    """The multiply-adds from which our GEMM repays its more expensive call."""
-    if _ROUTE:
-        return 0
     if torch.cpu.get_capabilities().get("amx_bf16"):  # torch's libraries are at the peak there
-        return math.inf
-    return {"avx512": 2**18, "avx2": 2**20}.get(library.INSTRUCTION_SET, math.inf)
+        return NEVER
+    return {"avx512": 2**18, "avx2": 2**20}.get(library.INSTRUCTION_SET, NEVER)
 
 
-LEAST_LINEAR_WORK = _least_linear_work()
-# For torch's modules, the elements from which our kernel repays its call.
-LEAST_NORM_SIZE = 0 if _ROUTE else 2**14
-LEAST_PAD_SIZE = 0 if _ROUTE else 2**17
-
-
-ALWAYS, NEVER = 0, math.inf
+# In elements, or for `linear` in multiply-adds. Smaller calls go to torch, on any device.
+BREAK_EVEN = {
+    "linear": BreakEven(_least_linear_work(), 8 * _least_linear_work()),
+    "layer norm": BreakEven(ALWAYS, 2**23),  # torch's is as fast, until huge pages pay
+    "gated": BreakEven(ALWAYS, 2**16),
+    "activation": BreakEven(ALWAYS, 2**17),
+    "constant pad": BreakEven(ALWAYS, 2**20),
+    "reflect pad": BreakEven(ALWAYS, 2**16),
+    "replicate pad": BreakEven(ALWAYS, 2**16),
+    # Those that `accelerate` swapped, which have more to check.
+    "LayerNorm module": BreakEven(2**14, 2**18),
+    "padding module": BreakEven(2**17, 2**17),
+    "Dropout module": BreakEven(2**13, 2**13),  # equal, or checkpointing would draw another mask
+}
 
 
 class Route(NamedTuple):
@@ -71,7 +84,7 @@ _forced_side = _ROUTE
 
 @contextmanager
 def forced(side: str) -> Iterator[None]:
-    """Overrules the GPU's table with "ours" or "torch", in all threads."""
+    """Overrules both tables with "ours" or "torch", in all threads."""
     global _forced_side
     before, _forced_side = _forced_side, side
     try:
@@ -124,11 +137,23 @@ def prefers_torch(kind: str, x: Tensor, size: int | None = None) -> bool:
     return (x.numel() if size is None else size) < route.ours_from
 
 
+def is_small(kind: str, x: Tensor) -> bool:
+    """Whether a call on x is under its break-even size. A graph serves any size."""
+    sizes = BREAK_EVEN.get(kind)
+    if sizes is None or _forced_side or torch.compiler.is_compiling():
+        return False
+    is_recorded = x.requires_grad and torch.is_grad_enabled()
+    return x.numel() < (sizes.recorded if is_recorded else sizes.plain)
+
+
 def linear_pays(x: Tensor, weight: Tensor, is_compiled: bool) -> bool:
     if not x.is_cpu:
         return False
+    if _forced_side:
+        return _forced_side == "ours"
     # With few rows, the cost is that of reading the weights. A graph serves any number of rows.
     work = 4 * weight.numel()
     if not is_compiled:
         work += x.numel() * weight.shape[0]
-    return work >= LEAST_LINEAR_WORK * (8 if torch.is_grad_enabled() else 1)
+    sizes = BREAK_EVEN["linear"]
+    return work >= (sizes.recorded if torch.is_grad_enabled() else sizes.plain)

@@ -72,9 +72,12 @@ def methods_for(kind: Any, family: Family) -> dict[str, Any]:
             x = arguments.get("hidden_states")
             if not (isinstance(x, Tensor) and runs_ours(self, kind, x) and x.dim() == 3):
                 raise RefusedError("its code is patched, or is being traced")
-            if (call is None or call.kept is None) and leaves_layer_to_torch(x):
+            if call is not None and call.kept is not None:  # its model has looked for obstacles
+                block = family.block(self)
+            elif leaves_layer_to_torch(x):
                 raise RefusedError("it skips no padding on this device")
-            block = describe(self, family, RECORDERS if call else ())
+            else:
+                block = describe(self, family, RECORDERS if call else ())
             rule, context = prepare(
                 block.attention, attention_of(self), x, arguments, call or Call()
             )
