@@ -48,6 +48,10 @@ def both_ways(shape: Shape, widths: Shape, mode: str) -> Workload:
 _IMAGES = ((32, 64, 56, 56), (3, 5, 2, 3))
 WORKLOADS = {
     **{f"pad 32x64x56x56, {mode}, forward": partial(forward, *_IMAGES, mode) for mode in MODES},
+    **{
+        f"pad 24x48x60x70, {mode}, forward": partial(forward, (24, 48, 60, 70), (2, 4, 1, 3), mode)
+        for mode in MODES
+    },
     "pad 32x64x56x56, reflect, channels-last, forward": partial(
         forward, *_IMAGES, "reflect", torch.channels_last
     ),

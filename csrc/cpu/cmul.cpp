@@ -49,6 +49,12 @@ class PairRow {
   template <class Extent>
   TX_INLINE Complex<T> load(int64_t i, Extent extent) const {
     if (!interleaved_) return {load_as<T>(real(), i, extent), load_as<T>(imag(), i, extent)};
+    if constexpr (std::is_same_v<T, float>) {
+      if (pairs_.dtype == Dtype::BFloat16) {
+        const FloatBits pairs = cpu::load(reinterpret_cast<uint32_t*>(pairs_.real) + i, extent);
+        return {BFloat16::first_of(pairs), BFloat16::second_of(pairs)};
+      }
+    }
     Vec<T> halves[2] = {};
     for_both_halves(i, extent, [&](int half, int64_t at, auto part) TX_INLINE_LAMBDA {
       halves[half] = load_as<T>(flat(), at, part);
@@ -61,6 +67,10 @@ class PairRow {
     if (!interleaved_) {
       store_as(real(), i, z.real, extent);
       return store_as(imag(), i, z.imag, extent);
+    }
+    if constexpr (std::is_same_v<T, float> && std::is_same_v<Extent, Whole>) {
+      if (pairs_.dtype == Dtype::BFloat16)
+        return store_stored(flat(), 2 * i, (Vec<uint16_t>)BFloat16::pair(z.real, z.imag), extent);
     }
     const Vec<T> halves[2] = {shuffle<kZipLow>(z.real, z.imag), shuffle<kZipHigh>(z.real, z.imag)};
     for_both_halves(i, extent, [&](int half, int64_t at, auto part) TX_INLINE_LAMBDA {

@@ -22,10 +22,20 @@ struct BFloat16 {
   static TX_INLINE Floats decode(HalfBits half) {
     return (Floats)((FloatBits)widen<float>(half) << 16);
   }
-  static TX_INLINE HalfBits encode(Floats x) {
+  static TX_INLINE HalfBits encode(Floats x) { return narrow(round(x) >> 16); }
+
+  // Two neighbours in memory fill one lane, so parting or joining them takes no shuffle.
+  static TX_INLINE Floats first_of(FloatBits pairs) { return (Floats)(pairs << 16); }
+  static TX_INLINE Floats second_of(FloatBits pairs) { return (Floats)(pairs & 0xFFFF0000); }
+  static TX_INLINE FloatBits pair(Floats first, Floats second) {
+    return round(first) >> 16 | (round(second) & 0xFFFF0000);
+  }
+
+ private:
+  // The result is in the high half of each lane.
+  static TX_INLINE FloatBits round(Floats x) {
     const FloatBits bits = (FloatBits)x;
-    const FloatBits rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
-    return narrow(x == x ? rounded : splat(0x7FC0u));
+    return x == x ? bits + 0x7FFF + ((bits >> 16) & 1) : splat(0x7FC00000u);
   }
 };
 
