@@ -136,7 +136,10 @@ def swapped(module):
 
 SMALL_CALLS = {
     "layer norm": lambda: partial(tx.layer_norm, normalized_shape=16, weight=torch.ones(16)),
-    "gated": lambda: lambda x: tx.gated(x.mT, x.mT),
+    **{
+        f"{name} gate": lambda name=name: lambda x: tx.gated(x.mT, x.mT, name)
+        for name in ("relu", "silu", "gelu", "gelu_tanh")
+    },
     "activation": lambda: partial(activate, activation="silu"),
     **{
         f"{mode} pad": lambda mode=mode: partial(tx.pad, pad=(1, 2), mode=mode)

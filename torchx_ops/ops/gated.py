@@ -26,20 +26,18 @@ def gated(gate: Tensor, up: Tensor, activation: str | None = "silu") -> Tensor:
     The activation is "relu", "gelu", "gelu_tanh", "silu" or None.
     """
     code = activation_code("gated", activation)
-    if _prefers_torch("gated", gate) and gate.shape == up.shape and gate.dtype == up.dtype:
+    is_small = routing.is_small(f"{activation} gate", gate)
+    prefers_torch = is_small or routing.prefers_torch("gated", gate)
+    if prefers_torch and gate.shape == up.shape and gate.dtype == up.dtype:
         return _composite(gate, up, code).contiguous()
     return OP(gate, up, code)
 
 
 def activate(x: Tensor, activation: str | None) -> Tensor:
     code = activation_code("activate", activation)
-    if _prefers_torch("activation", x):
+    if routing.is_small("activation", x) or routing.prefers_torch("activation", x):
         return activation_composite(x, code)
     return OP(x, None, code)
-
-
-def _prefers_torch(kind: str, x: Tensor) -> bool:
-    return routing.is_small(kind, x) or routing.prefers_torch(kind, x)
 
 
 def activation_code(op_name: str, activation: str | None) -> int:

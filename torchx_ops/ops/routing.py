@@ -35,7 +35,10 @@ def _least_linear_work() -> float:
 BREAK_EVEN = {
     "linear": BreakEven(_least_linear_work(), 8 * _least_linear_work()),
     "layer norm": BreakEven(ALWAYS, 2**23),  # torch's is as fast, until huge pages pay
-    "gated": BreakEven(ALWAYS, 2**16),
+    "relu gate": BreakEven(ALWAYS, 2**17),
+    "silu gate": BreakEven(ALWAYS, 2**15),
+    "gelu gate": BreakEven(ALWAYS, 2**12),
+    "gelu_tanh gate": BreakEven(ALWAYS, 2**12),
     "activation": BreakEven(ALWAYS, 2**17),
     "constant pad": BreakEven(ALWAYS, 2**20),
     "reflect pad": BreakEven(ALWAYS, 2**16),
@@ -140,8 +143,10 @@ def prefers_torch(kind: str, x: Tensor, size: int | None = None) -> bool:
 def is_small(kind: str, x: Tensor) -> bool:
     """Whether a call on x is under its break-even size. A graph serves any size."""
     sizes = BREAK_EVEN.get(kind)
-    if sizes is None or _forced_side or torch.compiler.is_compiling():
+    if sizes is None or torch.compiler.is_compiling():
         return False
+    if _forced_side:
+        return _forced_side == "torch"
     is_recorded = x.requires_grad and torch.is_grad_enabled()
     return x.numel() < (sizes.recorded if is_recorded else sizes.plain)
 
