@@ -67,16 +67,12 @@ def prepare(request: Request) -> Preparation:
         sides = [x for text in texts for x in ([text] if isinstance(text, str) else text)]
         start = common.start_from_texts(request, sides)
     codec, length = start.codec, start.settings.max_length
-
-    def encoded(examples: Examples) -> Labelled:
-        inputs = codec.encode_texts([text for text, _ in examples], length)
-        return Labelled(inputs, objective.encode([label for _, label in examples]))
-
-    sets = encoded(train), encoded(test)
+    inputs, targets = codec.encode_texts(texts, length), objective.encode(labels)
+    test_texts, test_targets = [text for text, _ in test], objective.encode([x for _, x in test])
+    sets = Labelled(inputs, targets), Labelled(codec.encode_texts(test_texts, length), test_targets)
     # For a pretrained model, a test after each epoch could take longer than the training.
     watched = None if request.settings.source else sets[1]
     task = common.task_in_epochs(request, objective, sets[0], watched, _strata(train))
-    inputs = sets[0].inputs
     new_words = (~codec.knows_a_token(inputs) & (inputs.tokens.lengths > 0)).float().mean()
     # The n-grams see all of a text, and words that the network does not know.
     tensors = sets[0].tensors() + sets[1].tensors()
@@ -92,9 +88,9 @@ def prepare(request: Request) -> Preparation:
     network = start.network(run)
 
     def test_with(predictor: Any) -> Any:
-        return evaluate_classifier(predictor, test, [text for text, _ in test])
+        return evaluate_classifier(predictor, test, test_texts)
 
-    calibrate = partial(calibrate_classifier, objective, task, texts, sets[0].targets)
+    calibrate = partial(calibrate_classifier, objective, task, texts, targets)
     conclusion = Conclusion(codec, network, request.device, test_with if test else None, calibrate)
     ids, cut = inputs.tokens.ids, sum(each.inputs.tokens.truncated for each in sets)
     unknown = int(codec.is_unknown(ids).sum()) / max(len(ids), 1)
