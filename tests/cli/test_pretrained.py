@@ -73,8 +73,8 @@ def logits_of_export(run, *texts):
 @pytest.mark.parametrize("kind", ["bert", "roberta"])
 def test_classifier_resumes_and_exports_without_its_source(kind, data, tmp_path):
     source, whole, run = save_tiny(tmp_path / kind, kind), tmp_path / "whole", tmp_path / "run"
-    options = "--epochs 4 --checkpoint-seconds 0"
-    assert main(command("classifier", data, whole, source, "--epochs 4")) == 0
+    options = "--epochs 8 --checkpoint-seconds 0"
+    assert main(command("classifier", data, whole, source, "--epochs 8")) == 0
     assert metrics(whole)[-1]["test_accuracy"] > 0.9
     kill_after(4, command("classifier", data, run, source, options))
     shutil.rmtree(source)

@@ -16,7 +16,6 @@ import torchx_ops as tx
 from tests.emulator import emulated_gpu
 from tests.ops.test_cuda import gpu as gpu
 from tests.ops.test_cuda import needs_gpu
-from tests.ops.test_cuda import our_kernels as our_kernels
 from torchx_ops.ops import out_of_memory
 
 HUGE = (2**28, 2**20)
